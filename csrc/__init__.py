@@ -1,0 +1,1 @@
+"""CUDA and C++ sources, built at first use."""

@@ -1,0 +1,1 @@
+"""Model definitions that vLLM loads through its registry."""

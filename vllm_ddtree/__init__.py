@@ -1,0 +1,1 @@
+"""Exact tree speculative decoding for stock vLLM."""

@@ -1,0 +1,1 @@
+"""The `vllm-ddtree` command."""

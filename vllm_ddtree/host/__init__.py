@@ -1,0 +1,1 @@
+"""A vLLM platform that runs the GPU model runner on a CPU."""

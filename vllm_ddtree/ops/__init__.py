@@ -1,0 +1,1 @@
+"""Kernels over the paged KV cache. Needs torch and Triton, never vLLM."""

@@ -1,0 +1,39 @@
+"""What every paged-attention back end is given."""
+
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(slots=True)
+class PagedBatch:
+    """Where each request's query rows and keys are. One instance serves every layer of a step.
+
+    A request's query rows are its last keys, already written to the cache. A padded request has
+    no rows or a length of 0. Output rows that no live request owns hold unspecified values.
+    """
+
+    block_table: torch.Tensor  # [num_reqs, max_num_blocks] int32, rows may be strided
+    query_start_loc: torch.Tensor  # [num_reqs + 1] int32
+    seq_lens: torch.Tensor  # [num_reqs] int32, query rows included
+    max_query_len: int  # an upper bound; with the shapes, all that may size a launch
+    # [num_tokens, num_words] int32. Bit j % 32 of word j // 32 says that the row sees query row j
+    # of its request. A row's own bit is set and no later one is, so its depth is the bit count
+    # less one. Every row sees the whole prefix.
+    ancestors: torch.Tensor | None = None
+    # Without ancestors: whether a row sees only the query rows up to itself.
+    causal: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionParams:
+    """The constants of one layer."""
+
+    scale: float
+    # A row sees keys less than this many positions from its own. A node's position is the
+    # prefix length plus its depth.
+    sliding_window: int | None = None
+    soft_cap: float | None = None
+    sinks: torch.Tensor | None = None  # [num_heads] logits that join the softmax's denominator
+    k_scale: torch.Tensor | None = None  # one float32 on the device, for an fp8 cache
+    v_scale: torch.Tensor | None = None

@@ -1,0 +1,5 @@
+"""The names of the kernel back ends."""
+
+from typing import Literal
+
+Backend = Literal["cuda", "triton", "cpp", "torch"]

@@ -1,0 +1,54 @@
+"""Builds native libraries at first use, once per machine."""
+
+import hashlib
+import os
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from filelock import FileLock
+
+
+class BuildError(RuntimeError):
+    """A native library could not be built. The message is one line."""
+
+
+def source_dir() -> Path:
+    """`csrc/`: inside the package when installed, beside it in a checkout."""
+    package = Path(__file__).parents[1]
+    return package / "csrc" if (package / "csrc").is_dir() else package.parent / "csrc"
+
+
+def cache_dir() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "vllm-ddtree"
+
+
+def build_library(name: str, command: Sequence[str], inputs: Sequence[Path], key: str = "") -> Path:
+    """Run `command -o OUTPUT` unless the cache has its result, and return the output's path.
+
+    The cache is keyed on the command, the content of `inputs` and `key`. Processes that start
+    together wait for the first one's build.
+    """
+    digest = hashlib.sha256("\0".join([*command, key]).encode())
+    for path in sorted(inputs):
+        digest.update(path.read_bytes())
+    library = cache_dir() / f"{name}-{digest.hexdigest()[:16]}.so"
+    if library.exists():
+        return library
+    try:
+        library.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(library.with_suffix(".lock")):
+            if not library.exists():
+                _compile(command, library)
+    except OSError as error:
+        raise BuildError(f"cannot build {name}: {error}") from error
+    return library
+
+
+def _compile(command: Sequence[str], library: Path) -> None:
+    partial, log = library.with_suffix(".partial"), library.with_suffix(".log")
+    with log.open("w") as output:
+        result = subprocess.run([*command, "-o", str(partial)], stdout=output, stderr=output)
+    if result.returncode:
+        raise BuildError(f"{Path(command[0]).name} failed; its output is in {log}")
+    partial.rename(library)

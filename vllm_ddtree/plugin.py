@@ -1,0 +1,20 @@
+"""vLLM's entry points. Every vLLM process runs these, so they import nothing heavy."""
+
+import os
+
+PLATFORM_VARIABLE = "VLLM_DDTREE_PLATFORM"
+
+
+def host_platform() -> str | None:
+    """Name the host platform if the user asked for it."""
+    choice = os.environ.get(PLATFORM_VARIABLE, "").strip().lower()
+    if choice != "cpu":
+        return None
+    return "vllm_ddtree.host.platform.HostPlatform"
+
+
+def register() -> None:
+    """Register the `ddtree` method."""
+    from vllm import envs
+
+    envs.environment_variables[PLATFORM_VARIABLE] = lambda: os.environ.get(PLATFORM_VARIABLE)

@@ -1,0 +1,1 @@
+"""The `ddtree` speculative method inside vLLM."""

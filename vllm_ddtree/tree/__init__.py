@@ -1,0 +1,1 @@
+"""Building and walking draft trees. Needs torch and Triton, never vLLM."""
