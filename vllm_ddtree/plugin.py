@@ -8,8 +8,13 @@ PLATFORM_VARIABLE = "VLLM_DDTREE_PLATFORM"
 def host_platform() -> str | None:
     """Name the host platform if the user asked for it."""
     choice = os.environ.get(PLATFORM_VARIABLE, "").strip().lower()
-    if choice != "cpu":
+    if not choice:
         return None
+    if choice != "cpu":
+        raise ValueError(
+            f"{PLATFORM_VARIABLE} is {choice!r}; set it to 'cpu' to run on the host platform, "
+            "or unset it to run on a GPU"
+        )
     return "vllm_ddtree.host.platform.HostPlatform"
 
 
@@ -17,4 +22,5 @@ def register() -> None:
     """Register the `ddtree` method."""
     from vllm import envs
 
+    host_platform()  # vLLM only logs a platform plugin's error
     envs.environment_variables[PLATFORM_VARIABLE] = lambda: os.environ.get(PLATFORM_VARIABLE)

@@ -1,0 +1,201 @@
+"""The host platform's attention back end, over `ops.attention.paged_attention`."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from vllm.config import VllmConfig
+from vllm.v1.attention.backend import (
+    AttentionBackend,
+    AttentionImpl,
+    AttentionLayer,
+    AttentionMetadataBuilder,
+    AttentionType,
+    CommonAttentionMetadata,
+)
+from vllm.v1.kv_cache_interface import AttentionSpec
+
+from vllm_ddtree.host.backend import host_backend
+from vllm_ddtree.ops.attention import AttentionParams, PagedBatch, paged_attention
+
+FP8_DTYPES = {
+    "fp8": torch.float8_e4m3fn,
+    "fp8_e4m3": torch.float8_e4m3fn,
+    "fp8_e5m2": torch.float8_e5m2,
+}
+
+
+@dataclass
+class HostAttentionMetadata:
+    batch: PagedBatch
+    num_actual_tokens: int
+    slot_mapping: torch.Tensor
+    causal: bool
+
+
+class HostAttentionMetadataBuilder(AttentionMetadataBuilder[HostAttentionMetadata]):
+    def __init__(
+        self,
+        kv_cache_spec: AttentionSpec,
+        layer_names: list[str],
+        vllm_config: VllmConfig,
+        device: torch.device,
+    ) -> None:
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+
+    def build(
+        self,
+        common_prefix_len: int,
+        common_attn_metadata: CommonAttentionMetadata,
+        fast_build: bool = False,
+    ) -> HostAttentionMetadata:
+        common = common_attn_metadata
+        if not isinstance(common.causal, bool):
+            raise NotImplementedError("the host platform cannot mix causal and other requests")
+        batch = PagedBatch(
+            common.block_table_tensor,
+            common.query_start_loc[: common.num_reqs + 1],
+            common.seq_lens[: common.num_reqs],
+            common.max_query_len,
+            causal=common.causal,
+        )
+        return HostAttentionMetadata(
+            batch, common.num_actual_tokens, common.slot_mapping, common.causal
+        )
+
+
+class HostAttentionImpl(AttentionImpl[HostAttentionMetadata]):
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        num_kv_heads: int,
+        alibi_slopes: list[float] | None = None,
+        sliding_window: int | None = None,
+        kv_cache_dtype: str = "auto",
+        logits_soft_cap: float | None = None,
+        attn_type: str = AttentionType.DECODER,
+        kv_sharing_target_layer_name: str | None = None,
+        sinks: torch.Tensor | None = None,
+    ) -> None:
+        if alibi_slopes is not None:
+            raise NotImplementedError(
+                'the host attention back end has no ALiBi; set attention_backend="TRITON_ATTN"'
+            )
+        self.num_heads = num_heads
+        self.head_size = head_size
+        self.scale = float(scale)
+        self.num_kv_heads = num_kv_heads
+        self.alibi_slopes = None
+        self.window = sliding_window
+        self.sliding_window = (sliding_window - 1, 0) if sliding_window else (-1, -1)
+        self.kv_cache_dtype = kv_cache_dtype
+        self.logits_soft_cap = logits_soft_cap
+        self.attn_type = attn_type
+        self.kv_sharing_target_layer_name = kv_sharing_target_layer_name
+        self.sinks = sinks
+        self.ops_backend = host_backend()
+        self._kv_cache: torch.Tensor | None = None
+
+    def forward(
+        self,
+        layer: AttentionLayer,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        kv_cache: torch.Tensor,
+        attn_metadata: HostAttentionMetadata | None,
+        output: torch.Tensor,
+        output_scale: torch.Tensor | None = None,
+        output_block_scale: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        if attn_metadata is None:
+            return output.zero_()
+        if kv_cache is not self._kv_cache:
+            self._bind(layer, kv_cache)
+        paged_attention(
+            query,
+            self._key_cache,
+            self._value_cache,
+            output,
+            attn_metadata.batch,
+            self._params,
+            backend=self.ops_backend,
+        )
+        return output
+
+    def do_kv_cache_update(
+        self,
+        layer: AttentionLayer,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        kv_cache: torch.Tensor,
+        slot_mapping: torch.Tensor,
+    ) -> None:
+        if kv_cache is not self._kv_cache:
+            if kv_cache.numel() == 0:
+                return
+            self._bind(layer, kv_cache)
+        write_cache(key, self._key_cache, slot_mapping, self._params.k_scale)
+        write_cache(value, self._value_cache, slot_mapping, self._params.v_scale)
+
+    def _bind(self, layer: AttentionLayer, kv_cache: torch.Tensor) -> None:
+        """Views cost more than a small kernel, so make them once."""
+        self._kv_cache = kv_cache  # [num_blocks, num_kv_heads, block_size, K then V]
+        fp8 = FP8_DTYPES.get(self.kv_cache_dtype)
+        entries = (kv_cache.view(fp8) if fp8 else kv_cache).transpose(1, 2)
+        self._key_cache = entries[..., : self.head_size]
+        self._value_cache = entries[..., self.head_size :]
+        self._params = AttentionParams(
+            self.scale,
+            self.window,
+            self.logits_soft_cap or None,
+            self.sinks,
+            layer._k_scale if fp8 else None,
+            layer._v_scale if fp8 else None,
+        )
+
+
+def write_cache(
+    entries: torch.Tensor,  # [num_tokens, num_heads, size]
+    cache: torch.Tensor,  # [num_blocks, block_size, num_heads, size]
+    slot_mapping: torch.Tensor,  # [at most num_tokens] int64; a negative slot is skipped
+    scale: torch.Tensor | None,  # for an fp8 cache
+) -> None:
+    rows = (slot_mapping[: len(entries)] >= 0).nonzero()[:, 0]
+    slots, entries = slot_mapping[rows], entries[rows]
+    if scale is not None:
+        limit = torch.finfo(cache.dtype).max
+        entries = (entries.float() / scale).clamp(-limit, limit)
+    cache[slots // cache.shape[1], slots % cache.shape[1]] = entries.to(cache.dtype)
+
+
+class HostAttentionBackend(AttentionBackend):
+    supported_dtypes: ClassVar = [torch.float16, torch.bfloat16, torch.float32]
+    supported_kv_cache_dtypes: ClassVar = ["auto", "float16", "bfloat16", *FP8_DTYPES]
+    forward_includes_kv_cache_update = False
+
+    @staticmethod
+    def get_name() -> str:
+        return "CUSTOM"  # vLLM looks the name up in its own enum
+
+    @staticmethod
+    def get_impl_cls() -> type[HostAttentionImpl]:
+        return HostAttentionImpl
+
+    @staticmethod
+    def get_builder_cls() -> type[HostAttentionMetadataBuilder]:
+        return HostAttentionMetadataBuilder
+
+    @classmethod
+    def supports_non_causal(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_sliding_window(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_sink(cls) -> bool:
+        return True

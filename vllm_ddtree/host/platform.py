@@ -1,0 +1,137 @@
+"""The vLLM platform that runs the GPU model runner on a CPU."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import psutil
+import torch
+from vllm.platforms.interface import Platform, PlatformEnum
+
+from vllm_ddtree.host import process
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+    from vllm.v1.attention.selector import AttentionSelectorConfig
+
+
+class HostPlatform(Platform):
+    _enum = PlatformEnum.OOT
+    device_name = "cpu"
+    device_type = "cpu"
+    dispatch_key = "CPU"
+    dist_backend = "gloo"
+
+    def __init__(self) -> None:
+        process.interpret_triton()
+        process.make_fork_safe()
+
+    @property
+    def supported_dtypes(self) -> list[torch.dtype]:
+        """What `dtype="auto"` may choose. A dtype that the user names always works."""
+        if torch.backends.cpu.get_cpu_capability() == "AVX512" and (
+            torch.cpu._is_avx512_bf16_supported()
+        ):
+            return [torch.bfloat16, torch.float32]
+        return [torch.float32]
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: VllmConfig) -> None:
+        from vllm.config import CompilationMode
+
+        compilation = vllm_config.compilation_config
+        if compilation.mode is None:
+            compilation.mode = CompilationMode.NONE
+        if not {"all", "none"} & set(compilation.custom_ops):
+            compilation.custom_ops.append("none")
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
+        parallel = vllm_config.parallel_config
+        if parallel.worker_cls == "auto":
+            parallel.worker_cls = "vllm_ddtree.host.worker.HostWorker"
+        parallel.disable_custom_all_reduce = True
+
+    @classmethod
+    def get_attn_backend_cls(
+        cls,
+        selected_backend: AttentionBackendEnum | None,
+        attn_selector_config: AttentionSelectorConfig,
+        num_heads: int | None = None,
+    ) -> str:
+        from vllm.utils.import_utils import resolve_obj_by_qualname
+
+        name = selected_backend.name if selected_backend else "CUSTOM"
+        if selected_backend and name == "TRITON_ATTN":
+            path = selected_backend.get_path()
+        elif name == "CUSTOM":
+            path = "vllm_ddtree.host.attention.HostAttentionBackend"
+        else:
+            raise ValueError(
+                f"the host platform cannot run the attention back end {name}; leave it unset, "
+                "or name TRITON_ATTN to run vLLM's Triton kernels in the interpreter"
+            )
+        reasons = resolve_obj_by_qualname(path).validate_configuration(
+            device_capability=None, **attn_selector_config._asdict()
+        )
+        if reasons:
+            raise ValueError(f"the host platform cannot run this attention: {', '.join(reasons)}")
+        return path
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """The wheel's compiled ops are for CUDA. The worker defines the few that it needs."""
+
+    @classmethod
+    def register_triton_kernel_overrides(cls) -> None:
+        # Turns streams, events and pinned memory into no-ops; it must precede the runner's import.
+        import vllm.v1.worker.cpu.shm  # noqa: F401
+
+    @classmethod
+    def get_device_name(cls, device_id: int = 0) -> str:
+        return "cpu"
+
+    @classmethod
+    def get_device_total_memory(cls, device_id: int = 0) -> int:
+        return psutil.virtual_memory().total
+
+    @classmethod
+    def get_current_memory_usage(cls, device: torch.types.Device | None = None) -> float:
+        return psutil.Process().memory_info().rss
+
+    @classmethod
+    def num_compute_units(cls, device_id: int = 0) -> int:
+        return torch.get_num_threads()
+
+    @classmethod
+    def set_device(cls, device: torch.device) -> None:
+        pass
+
+    @classmethod
+    def manual_seed_all(cls, seed: int) -> None:
+        pass
+
+    @classmethod
+    def is_pin_memory_available(cls) -> bool:
+        return False
+
+    @classmethod
+    def opaque_attention_op(cls) -> bool:
+        """Only a compiler needs the op; a direct call saves the dispatcher's time."""
+        from vllm.config import get_current_vllm_config_or_none
+
+        config = get_current_vllm_config_or_none()
+        return config is not None and bool(config.compilation_config.mode)
+
+    @classmethod
+    def support_hybrid_kv_cache(cls) -> bool:
+        return True
+
+    @classmethod
+    def check_runner_kv_caches_multi_layer(cls) -> None:
+        pass
+
+    @classmethod
+    def get_punica_wrapper(cls) -> str:
+        return "vllm.lora.punica_wrapper.punica_cpu.PunicaWrapperCPU"

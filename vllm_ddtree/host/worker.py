@@ -1,0 +1,74 @@
+"""vLLM's GPU worker, on a CPU."""
+
+# It turns streams and events into no-ops, so it must precede the runner's import.
+import vllm.v1.worker.cpu.shm  # noqa: F401
+
+# isort: split
+from contextlib import AbstractContextManager, nullcontext
+
+import psutil
+import torch
+from vllm.config import CompilationMode, set_current_vllm_config
+from vllm.logger import init_logger
+from vllm.platforms import current_platform
+from vllm.utils.gc_utils import freeze_gc_heap
+from vllm.utils.mem_constants import GiB_bytes
+from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
+from vllm.v1.worker.worker_base import CompilationTimes
+
+from vllm_ddtree.host import custom_ops, process
+
+logger = init_logger(f"vllm.{__name__}")
+
+DEFAULT_KV_CACHE_BYTES = GiB_bytes
+
+
+class HostWorker(Worker):
+    def init_device(self) -> None:
+        self.device = torch.device("cpu")
+        self._set_threads()
+        custom_ops.register()
+        init_worker_distributed_environment(
+            self.vllm_config,
+            self.rank,
+            self.distributed_init_method,
+            self.local_rank,
+            current_platform.dist_backend,
+        )
+        set_random_seed(self.model_config.seed)
+        self._init_workspace_and_model_runner()
+
+    def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        super().load_model(load_dummy_weights=load_dummy_weights)
+        self._set_threads()  # vLLM has just cut them to one, as suits a GPU
+
+    def determine_available_memory(self) -> int:
+        """The user's size, or else a modest one that holds two requests of full length."""
+        if self.cache_config.kv_cache_memory_bytes:
+            return self.cache_config.kv_cache_memory_bytes
+        layers = self.get_kv_cache_layer_configs().values()
+        needed = 2 * sum(layer.max_memory_usage_bytes(self.vllm_config) for layer in layers)
+        share = psutil.virtual_memory().available // (2 * self._num_local_ranks())
+        return min(max(DEFAULT_KV_CACHE_BYTES, needed), share)
+
+    def compile_or_warm_up_model(self) -> CompilationTimes:
+        if self.compilation_config.mode != CompilationMode.NONE:
+            with set_current_vllm_config(self.vllm_config):
+                self.model_runner._dummy_run(self.scheduler_config.max_num_seqs, skip_eplb=True)
+        set_random_seed(self.model_config.seed, self.parallel_config.data_parallel_index)
+        freeze_gc_heap()
+        return CompilationTimes(
+            language_model=self.compilation_config.compilation_time,
+            encoder=self.compilation_config.encoder_compilation_time,
+        )
+
+    def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager:
+        return nullcontext()
+
+    def _num_local_ranks(self) -> int:
+        parallel = self.parallel_config
+        return parallel.local_world_size * max(1, parallel.data_parallel_size_local)
+
+    def _set_threads(self) -> None:
+        torch.set_num_threads(process.num_threads(self._num_local_ranks()))
