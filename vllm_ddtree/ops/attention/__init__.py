@@ -6,10 +6,11 @@ from types import ModuleType
 
 import torch
 
-from vllm_ddtree.ops.attention.inputs import AttentionParams, PagedBatch
+from vllm_ddtree.ops.attention.checks import check_arguments
+from vllm_ddtree.ops.attention.inputs import AttentionParams, AttentionShape, PagedBatch
 from vllm_ddtree.ops.backend import Backend
 
-__all__ = ["AttentionParams", "PagedBatch", "paged_attention"]
+__all__ = ["AttentionParams", "AttentionShape", "PagedBatch", "paged_attention"]
 
 
 def paged_attention(
@@ -28,6 +29,7 @@ def paged_attention(
 
     With `suffix_only` a row sees the query rows alone, and the caller merges in the prefix.
     """
+    check_arguments(backend, query, key_cache, value_cache, out, batch, params, lse)
     _module(backend).paged_attention(
         query, key_cache, value_cache, out, batch, params, lse, suffix_only
     )

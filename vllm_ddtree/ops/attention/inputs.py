@@ -37,3 +37,21 @@ class AttentionParams:
     sinks: torch.Tensor | None = None  # [num_heads] logits that join the softmax's denominator
     k_scale: torch.Tensor | None = None  # one float32 on the device, for an fp8 cache
     v_scale: torch.Tensor | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionShape:
+    """What is known of a layer at start-up, when its back end is chosen."""
+
+    num_heads: int
+    num_kv_heads: int
+    head_size: int
+    value_size: int
+    shared_kv: bool  # MLA: a value is the start of its key
+    dtype: torch.dtype
+    cache_dtype: torch.dtype
+    block_size: int
+    max_query_len: int
+    has_sinks: bool = False
+    sliding_window: int | None = None
+    soft_cap: float | None = None
