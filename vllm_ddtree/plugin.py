@@ -22,5 +22,8 @@ def register() -> None:
     """Register the `ddtree` method."""
     from vllm import envs
 
+    from vllm_ddtree.model_executor import register_models
+
     host_platform()  # vLLM only logs a platform plugin's error
     envs.environment_variables[PLATFORM_VARIABLE] = lambda: os.environ.get(PLATFORM_VARIABLE)
+    register_models()

@@ -22,6 +22,7 @@ class HostPlatform(Platform):
     device_type = "cpu"
     dispatch_key = "CPU"
     dist_backend = "gloo"
+    simple_compile_backend = "eager"
 
     def __init__(self) -> None:
         process.interpret_triton()
@@ -65,6 +66,8 @@ class HostPlatform(Platform):
         name = selected_backend.name if selected_backend else "CUSTOM"
         if selected_backend and name == "TRITON_ATTN":
             path = selected_backend.get_path()
+        elif name == "CUSTOM" and attn_selector_config.use_mla:
+            path = "vllm_ddtree.host.mla.HostMLABackend"
         elif name == "CUSTOM":
             path = "vllm_ddtree.host.attention.HostAttentionBackend"
         else:
@@ -78,6 +81,16 @@ class HostPlatform(Platform):
         if reasons:
             raise ValueError(f"the host platform cannot run this attention: {', '.join(reasons)}")
         return path
+
+    @classmethod
+    def get_mla_prefill_backend_cls(cls, mla_selector_config: object) -> type:
+        from vllm.v1.attention.backends.mla.prefill.cpu_sdpa import CPUSDPAMLAPrefillBackend
+
+        return CPUSDPAMLAPrefillBackend
+
+    @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return "vllm_ddtree.host.communicator.HostCommunicator"
 
     @classmethod
     def import_kernels(cls) -> None:

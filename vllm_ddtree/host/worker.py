@@ -29,6 +29,11 @@ class HostWorker(Worker):
         self.device = torch.device("cpu")
         self._set_threads()
         custom_ops.register()
+        if self.model_config.is_moe:
+            import vllm_ddtree.host.moe  # noqa: F401
+        if self.compilation_config.mode == CompilationMode.NONE:
+            # vLLM traces its router and its sharded embedding regardless, which takes seconds.
+            torch.compiler.set_stance("force_eager")
         init_worker_distributed_environment(
             self.vllm_config,
             self.rank,
