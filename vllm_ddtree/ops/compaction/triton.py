@@ -65,7 +65,7 @@ def _compact_kernel(
     head_stride = tl.load(layer + 3) // WORD_SIZE
     content = (tl.load(layer + 4) // WORD_SIZE).to(tl.int32)
     num_heads = tl.load(layer + 5)
-    block_size = tl.load(layer + 6)
+    block_size = tl.load(layer + 6).to(tl.int32)
     slots = slot_mappings + tl.load(layer + 7) * group_stride
 
     word = tl.program_id(2) * BLOCK_WORDS + tl.arange(0, BLOCK_WORDS)
@@ -75,13 +75,14 @@ def _compact_kernel(
     for first in range(start + 1, end, BLOCK_MOVES):
         row = first + tl.arange(0, BLOCK_MOVES)
         source_row = tl.load(source_rows + row, row < end, other=0)
-        source = tl.load(slots + source_row, row < end, other=-1)
-        target = tl.load(slots + row, row < end, other=-1)
+        # Slot numbers fit in 32 bits, where division is cheap. Offsets do not.
+        source = tl.load(slots + source_row, row < end, other=-1).to(tl.int32)
+        target = tl.load(slots + row, row < end, other=-1).to(tl.int32)
         moves = (source != target) & (source >= 0) & (target >= 0)
         mask = moves[:, None] & in_entry[None, :]
-        source = source // block_size * block_stride + source % block_size * slot_stride
-        target = target // block_size * block_stride + target % block_size * slot_stride
-        entries = tl.load(words[None, :] + source[:, None], mask)
+        source_at = source // block_size * block_stride + source % block_size * slot_stride
+        target_at = target // block_size * block_stride + target % block_size * slot_stride
+        entries = tl.load(words[None, :] + source_at[:, None], mask)
         # One move's source may be the target of another, in this round or a later one.
         tl.debug_barrier()
-        tl.store(words[None, :] + target[:, None], entries, mask)
+        tl.store(words[None, :] + target_at[:, None], entries, mask)
