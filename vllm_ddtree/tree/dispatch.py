@@ -7,7 +7,7 @@ from types import ModuleType
 from vllm_ddtree.ops.backend import Backend
 
 # Only attention has CUDA sources; Triton serves the rest on a GPU.
-_MODULES = {"cuda": "reference", "triton": "reference", "cpp": "reference", "torch": "reference"}
+_MODULES = {"cuda": "triton", "triton": "triton", "cpp": "cpp", "torch": "reference"}
 
 
 @cache

@@ -62,6 +62,15 @@ class Candidates:
     tokens: torch.Tensor  # [N, k] int64
     log_total: torch.Tensor  # [N] float32, the logsumexp of the whole row's scores
 
+    @classmethod
+    def empty(cls, num_rows: int, k: int, device: torch.device) -> Self:
+        """Uninitialised buffers, for a kernel to fill."""
+        return cls(
+            torch.empty(num_rows, k, dtype=torch.float32, device=device),
+            torch.empty(num_rows, k, dtype=torch.int64, device=device),
+            torch.empty(num_rows, dtype=torch.float32, device=device),
+        )
+
 
 @dataclass(slots=True)
 class Lookup:

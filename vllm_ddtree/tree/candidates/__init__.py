@@ -29,6 +29,11 @@ def top_candidates(
             f"token_ids has shape {tuple(token_ids.shape)} for {logits.shape[1]} columns of "
             "logits; give one id for each column"
         )
+    if noise is not None and noise.seeds.shape != logits.shape[:1]:
+        raise ValueError(
+            f"noise has {noise.seeds.shape[0]} seeds for {logits.shape[0]} rows of logits; "
+            "give one for each row"
+        )
     if logits.stride(1) != 1:
         logits = logits.contiguous()
     return backend_module(__name__, backend).top_candidates(

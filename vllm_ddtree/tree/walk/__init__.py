@@ -38,6 +38,7 @@ def retrace(
     backend: Backend,
 ) -> Accepted:
     """Repeat a walk from the tokens that it emitted, which is all an earlier pipeline stage has."""
+    sampled = sampled.contiguous()
     return backend_module(__name__, backend).walk(
         tree, sampled, num_sampled, idx_mapping, query_start_loc, cu_num_logits, num_tokens
     )

@@ -1,0 +1,61 @@
+"""The tree ops of a whole step. Later steps, of other sizes and on slices, compile nothing new."""
+
+import torch
+
+from vllm_ddtree.tree import (
+    DraftTree,
+    Lookup,
+    Noise,
+    accept,
+    build_tree,
+    lay_out,
+    retrace,
+    top_candidates,
+)
+
+
+def step(num_reqs, budget, vocab_size, dtype, *, extras=False, use_fp64=False, reduced=False):
+    def zeros(size, *shape, dtype=torch.int32):
+        return torch.zeros(size + num_reqs, *shape, dtype=dtype)[num_reqs:]
+
+    num_rows, num_tokens = num_reqs * 7, num_reqs * (budget + 1)
+    noise = lookup = None
+    if extras:
+        keys, weights = zeros(num_rows, dtype=torch.int64), zeros(num_rows, dtype=torch.float32)
+        noise = Noise(keys, keys, weights, weights, use_fp64)
+        lookup = Lookup(*(zeros(num_reqs, 16, dtype=t) for t in (torch.int64, torch.float32)))
+    logits = torch.empty(num_rows, vocab_size, dtype=dtype)
+    token_ids = torch.arange(vocab_size) if reduced else None
+    found = top_candidates(logits, budget, noise, token_ids=token_ids, backend="triton")
+
+    tree, spine_only = DraftTree.empty(16, budget, "cpu"), torch.zeros(16, dtype=torch.bool)
+    batch = (zeros(num_reqs), zeros(num_reqs + 1), zeros(num_reqs + 1))
+    build_tree(tree, found, batch[0], spine_only, lookup, max_depth=budget, backend="triton")
+    rows, longs = zeros(num_tokens), zeros(num_tokens, dtype=torch.int64)
+    lay_out(tree, *batch, rows, longs, zeros(num_tokens, budget // 32 + 1), rows, backend="triton")
+    accepted = accept(tree, longs, *batch, num_tokens, backend="triton")
+    if extras:
+        retrace(tree, accepted.tokens, accepted.num_sampled, *batch, num_tokens, backend="triton")
+
+
+def steps(*arguments, **options):
+    step(1, *arguments, **options)
+    yield
+    for num_reqs in (3, 16):
+        step(num_reqs, *arguments, **options)
+
+
+def launch_typical():
+    yield from steps(31, 151_936, torch.bfloat16, extras=True)
+
+
+def launch_largest():
+    yield from steps(512, 163_840, torch.bfloat16, extras=True)
+
+
+def launch_smallest():
+    yield from steps(1, 33, torch.float32)
+
+
+def launch_reduced_vocabulary():
+    yield from steps(31, 32_000, torch.float16, extras=True, use_fp64=True, reduced=True)
