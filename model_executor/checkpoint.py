@@ -1,6 +1,6 @@
-"""The names and shapes of a K2.6 checkpoint's text tensors, from its config."""
+"""The names and shapes of a K2.6 checkpoint's text tensors, from its config, and their checks."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any
 
 from transformers import PreTrainedConfig
@@ -11,6 +11,25 @@ Shapes = dict[str, tuple[int, ...]]
 EMBEDDING = "language_model.model.embed_tokens.weight"
 FINAL_NORM = "language_model.model.norm.weight"
 HEAD = "language_model.lm_head.weight"
+ADVICE = "download the checkpoint again, or use the config.json that came with it"
+
+
+class CheckpointError(ValueError):
+    """A checkpoint's tensors are not the ones that its config describes."""
+
+
+def check_shape(name: str, found: Sequence[int], expected: Sequence[int]) -> None:
+    if tuple(found) != tuple(expected):
+        raise CheckpointError(
+            f"the tensor {name} has shape {list(found)}, but the config implies "
+            f"{list(expected)}; {ADVICE}"
+        )
+
+
+def check_complete(owner: str, needed: Iterable[str], found: Container[str]) -> None:
+    if missing := [name for name in needed if name not in found]:
+        more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
+        raise CheckpointError(f"{owner} lacks {', '.join(missing[:5])}{more}; {ADVICE}")
 
 
 def has_known_layout(config: PreTrainedConfig) -> bool:
@@ -45,21 +64,21 @@ def layer_shapes(config: PreTrainedConfig, index: int) -> Shapes:
         "self_attn.o_proj.weight": (hidden, heads * value),
     }
     if index < config.first_k_dense_replace or index % getattr(config, "moe_layer_freq", 1):
-        shapes.update(_mlp("mlp", hidden, config.intermediate_size))
+        shapes.update(mlp_shapes("mlp", hidden, config.intermediate_size))
     else:
         width = config.moe_intermediate_size
         shapes["mlp.gate.weight"] = (config.n_routed_experts, hidden)
         shapes["mlp.gate.e_score_correction_bias"] = (config.n_routed_experts,)
         if config.n_shared_experts:
-            shapes.update(_mlp("mlp.shared_experts", hidden, width * config.n_shared_experts))
+            shapes.update(mlp_shapes("mlp.shared_experts", hidden, width * config.n_shared_experts))
         quantization = getattr(config, "quantization_config", None)
         group_size = _group_size(quantization) if quantization else None
         for expert in range(config.n_routed_experts):
-            shapes.update(_mlp(f"mlp.experts.{expert}", hidden, width, group_size))
+            shapes.update(mlp_shapes(f"mlp.experts.{expert}", hidden, width, group_size))
     return {f"{layer}.{name}": shape for name, shape in shapes.items()}
 
 
-def _mlp(
+def mlp_shapes(
     name: str, hidden: int, width: int, group_size: int | None = None
 ) -> Iterator[tuple[str, tuple[int, ...]]]:
     sizes = {"gate_proj": (width, hidden), "up_proj": (width, hidden), "down_proj": (hidden, width)}

@@ -15,7 +15,6 @@ from vllm.model_executor.models.deepseek_v2 import DeepseekV2ForCausalLM, Deepse
 from vllm.model_executor.models.interfaces import EagleModelMixin
 from vllm.model_executor.models.utils import maybe_prefix, spec_decode_needs_target_embed
 from vllm.sequence import IntermediateTensors
-
 from vllm_ddtree.model_executor.strict_loading import load_strictly
 
 

@@ -12,19 +12,14 @@ from vllm.config import ParallelConfig
 from vllm.logger import init_logger
 from vllm.model_executor.model_loader.ep_weight_filter import should_skip_weight
 from vllm.model_executor.models.utils import PPMissingLayer, StageMissingLayer
-
 from vllm_ddtree.model_executor import checkpoint
+from vllm_ddtree.model_executor.checkpoint import ADVICE, CheckpointError
 
 logger = init_logger(f"vllm.{__name__}")
 
 Weights = Iterable[tuple[str, torch.Tensor]]
 
 _VISION = ("vision_tower", "mm_projector")
-_ADVICE = "download the checkpoint again, or use the config.json that came with it"
-
-
-class CheckpointError(ValueError):
-    """The checkpoint's tensors are not the ones that its config describes."""
 
 
 def load_strictly(
@@ -66,7 +61,7 @@ def load_strictly(
             ):
                 raise CheckpointError(
                     f"the checkpoint has a tensor {stored_name} that its config does not "
-                    f"describe; {_ADVICE}"
+                    f"describe; {ADVICE}"
                 )
             seen.add(name)
             loading = f"{stored_name} of shape {list(tensor.shape)}"
@@ -81,20 +76,14 @@ def load_strictly(
         raise CheckpointError(f"cannot load the tensor {loading}: {error}") from error
 
     needed = (*_needed_here(model.language_model, parallel_config), *sorted(vision))
-    if missing := [name for name in needed if name not in seen]:
-        more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
-        raise CheckpointError(f"the checkpoint lacks {', '.join(missing[:5])}{more}; {_ADVICE}")
+    checkpoint.check_complete("the checkpoint", needed, seen)
     return loaded
 
 
 def _check_tensor(name: str, tensor: torch.Tensor, shape: tuple[int, ...]) -> None:
-    if tensor.shape != shape:
-        raise CheckpointError(
-            f"the tensor {name} has shape {list(tensor.shape)}, but the config implies "
-            f"{list(shape)}; {_ADVICE}"
-        )
+    checkpoint.check_shape(name, tensor.shape, shape)
     if name.endswith("_packed") and tensor.dtype != torch.int32:
-        raise CheckpointError(f"the tensor {name} is {tensor.dtype}, not torch.int32; {_ADVICE}")
+        raise CheckpointError(f"the tensor {name} is {tensor.dtype}, not torch.int32; {ADVICE}")
 
 
 def _needed_here(language_model: nn.Module, parallel_config: ParallelConfig) -> Iterator[str]:

@@ -17,15 +17,31 @@ from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32,
 from safetensors.torch import load_file, save_file
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
-SPECIAL_TOKENS = (
-    "[BOS] [EOS] <|im_end|> <|im_user|> <|im_assistant|> <|im_system|> <|im_middle|> "
-    "<|media_begin|> <|media_content|> <|media_end|> <|media_pad|> [UNK] [PAD]"
-).split()
+SPECIAL_TOKENS = [
+    "[BOS]",
+    "[EOS]",
+    "<|im_end|>",
+    "<|im_user|>",
+    "<|im_assistant|>",
+    "<|im_system|>",
+    "<|im_middle|>",
+    "<|media_begin|>",
+    "<|media_content|>",
+    "<|media_end|>",
+    "<|media_pad|>",
+    "[UNK]",
+    "[PAD]",
+]
 # Not special, so that they reach the parsers as text.
-MARKERS = (
-    "<think> </think> <|tool_calls_section_begin|> <|tool_calls_section_end|> "
-    "<|tool_call_begin|> <|tool_call_argument_begin|> <|tool_call_end|>"
-).split()
+MARKERS = [
+    "<think>",
+    "</think>",
+    "<|tool_calls_section_begin|>",
+    "<|tool_calls_section_end|>",
+    "<|tool_call_begin|>",
+    "<|tool_call_argument_begin|>",
+    "<|tool_call_end|>",
+]
 TOKEN_IDS = {token: 384 - 20 + i for i, token in enumerate(SPECIAL_TOKENS + MARKERS)}
 # Token: bias. Both halves of the vocabulary have some, so both of two shards offer candidates.
 LIKELY_TOKENS = {ord("e"): 0.0, 300: -0.4, ord("t"): -0.8, 260: -1.2, ord(" "): -1.6}

@@ -83,6 +83,10 @@ class HostPlainMethod(_HostMethod, UnquantizedFusedMoEMethod):
 class HostPackedMethod(_HostMethod, CompressedTensorsWNA16MoEMethod):
     """vLLM loads and shards the packed tensors, and we unpack them once."""
 
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.experts_cls = None  # a placeholder, which vLLM would log as the kernel
+
     def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
         for name in ("w13_weight", "w2_weight"):
             packed, scales = getattr(layer, f"{name}_packed"), getattr(layer, f"{name}_scale")
