@@ -9,6 +9,7 @@ import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
 from vllm_ddtree.host import process
+from vllm_ddtree.plugin import PLATFORM_VARIABLE
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -23,6 +24,9 @@ class HostPlatform(Platform):
     dispatch_key = "CPU"
     dist_backend = "gloo"
     simple_compile_backend = "eager"
+    # vLLM places Ray workers by accelerator, so a host cluster declares one logical GPU a rank.
+    ray_device_key = "GPU"
+    ray_noset_device_env_vars = ("RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES",)
 
     def __init__(self) -> None:
         process.interpret_triton()
@@ -53,6 +57,11 @@ class HostPlatform(Platform):
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "vllm_ddtree.host.worker.HostWorker"
         parallel.disable_custom_all_reduce = True
+        if parallel.use_ray:
+            # A Ray worker imports vLLM before it is sent the driver's environment.
+            runtime_env = dict(parallel.ray_runtime_env or {})
+            runtime_env["env_vars"] = {**runtime_env.get("env_vars", {}), PLATFORM_VARIABLE: "cpu"}
+            parallel.ray_runtime_env = runtime_env
 
     @classmethod
     def get_attn_backend_cls(
