@@ -5,7 +5,7 @@ batch can need, so any warm-up call is enough.
 """
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -17,12 +17,15 @@ from vllm_ddtree.ops.attention.triton_split import MIN_SPLIT_LEN, merge_kernel
 from vllm_ddtree.ops.attention.triton_tiles import (
     Chip,
     Tile,
-    choose_tiles,
     count_splits,
     describe_chip,
+    fit_tile,
+    preferred_tiles,
 )
 
-_MERGE_ROWS, _MERGE_COLUMNS, _MERGE_SPLITS = 4, 128, 16
+_Grid = tuple[int, ...]
+_Pair = tuple[torch.Tensor, torch.Tensor]
+_MERGE_ROWS, _MERGE_COLUMNS, _MERGE_SPLITS = 4, 128, 8
 
 
 @dataclass(slots=True)
@@ -58,33 +61,26 @@ def paged_attention(
     chip = describe_chip(query.device)
     plan = _plan(
         chip, query.dtype, key_cache.dtype, group, page_size, head_size, value_size, shared_kv,
-        window, params.soft_cap, params.sinks is None, params.k_scale is None,
+        window, params.soft_cap,
+        params.sinks is None, params.k_scale is None, params.v_scale is None,
     )  # fmt: skip
     if key_cache.element_size() == 1:
         key_cache, value_cache = key_cache.view(torch.uint8), value_cache.view(torch.uint8)
 
-    num_rows = batch.max_query_len * group
-    tile = plan.tiles[-1] if num_rows > plan.tiles[0].rows else plan.tiles[0]
-    num_tiles = -(-num_rows // tile.rows)
-    num_programs = num_tiles * num_kv_heads * num_reqs
-    max_span = 0 if suffix_only else min(batch.block_table.shape[1] * page_size, window or 2**31)
-    num_splits = count_splits(chip, tile, num_programs, -(-max_span // MIN_SPLIT_LEN.value))
-    num_partial = num_programs * num_splits * tile.rows if num_splits > 1 else 1
-    partial_out = query.new_empty(num_partial * value_size, dtype=torch.float32)
-    partial_lse = query.new_empty(num_partial, dtype=torch.float32)
-
     # An absent tensor has a stand-in of its dtype, so that it is not another variant.
-    results = out, partial_lse if lse is None else lse, partial_out, partial_lse
+    spare = query.new_empty(1, dtype=torch.float32)
+    results = out, spare if lse is None else lse
     lse_stride = -1 if lse is None else lse.stride(0)
     is_tree = batch.ancestors is not None
     ancestors = batch.seq_lens if batch.ancestors is None else batch.ancestors
 
-    def attend(tile: Tile, *grid: int) -> None:
-        attention_kernel[grid](
+    def attend(tile: Tile, grid: _Grid, num_splits: int, partials: _Pair) -> Any:
+        return attention_kernel[grid](
             query,
             key_cache,
             value_cache,
             *results,
+            *partials,
             batch.block_table,
             batch.query_start_loc,
             batch.seq_lens,
@@ -111,15 +107,16 @@ def paged_attention(
             num_stages=tile.num_stages,
         )
 
-    def merge(*grid: int) -> None:
+    def merge(rows_per_part: int, grid: _Grid, num_splits: int, partials: _Pair) -> None:
         merge_kernel[grid](
             *results,
+            *partials,
             batch.query_start_loc,
             batch.seq_lens,
             *out.stride()[:2],
             lse_stride,
             num_splits,
-            num_tiles * tile.rows,
+            rows_per_part,
             WINDOW=window,
             GROUP=group,
             VALUE_SIZE=value_size,
@@ -128,16 +125,28 @@ def paged_attention(
             BLOCK_V=_MERGE_COLUMNS,
         )
 
+    partials = spare, spare
     if not plan.compiled:
         # An empty grid compiles and loads a kernel, and runs nothing.
-        for variant in plan.tiles:
-            attend(variant, 0)
-        merge(0)
+        load = partial(attend, grid=(0,), num_splits=1, partials=partials)
+        plan.tiles = tuple(fit_tile(chip, tile, load) for tile in plan.tiles)
+        merge(0, (0,), 1, partials)
         plan.compiled = True
-    # Row tiles vary fastest, so that those that read the same keys meet in the L2 cache.
-    attend(tile, num_tiles, num_kv_heads * num_splits, num_reqs)
+
+    num_rows = batch.max_query_len * group
+    tile = plan.tiles[-1] if num_rows > plan.tiles[0].rows else plan.tiles[0]
+    num_tiles = -(-num_rows // tile.rows)
+    num_programs = num_tiles * num_kv_heads * num_reqs
+    max_span = 0 if suffix_only else min(batch.block_table.shape[1] * page_size, window or 2**31)
+    num_splits = count_splits(chip, tile, num_programs, -(-max_span // MIN_SPLIT_LEN.value))
     if num_splits > 1:
-        merge(-(-num_rows // _MERGE_ROWS) * -(-value_size // _MERGE_COLUMNS), num_kv_heads, num_reqs)
+        num_partial = num_programs * num_splits * tile.rows
+        partials = spare.new_empty(num_partial * value_size), spare.new_empty(num_partial)
+    # Row tiles vary fastest, so that those that read the same keys meet in the L2 cache.
+    attend(tile, (num_tiles, num_kv_heads * num_splits, num_reqs), num_splits, partials)
+    if num_splits > 1:
+        num_pieces = -(-num_rows // _MERGE_ROWS) * -(-value_size // _MERGE_COLUMNS)
+        merge(num_tiles * tile.rows, (num_pieces, num_kv_heads, num_reqs), num_splits, partials)
 
 
 @cache
@@ -178,5 +187,5 @@ def _plan(
         "BLOCK_REST": rest,
         "BLOCK_V": value,
     }
-    tiles = choose_tiles(chip, main + rest, value, shared_kv, dtype.itemsize, cache_dtype.itemsize)
+    tiles = preferred_tiles(chip, max(main + rest, value), dtype, cache_dtype in fp8)
     return _Plan(tiles, constants)

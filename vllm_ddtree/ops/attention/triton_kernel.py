@@ -10,6 +10,8 @@ import triton.language as tl
 
 from vllm_ddtree.ops.attention.triton_split import LOG2_E, NO_SCORE, split_prefix, store_result
 
+_COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
+
 
 @triton.jit(
     do_not_specialize=[
@@ -131,7 +133,7 @@ def attention_kernel(
         )  # fmt: skip
 
     # These few tiles each lie within one ancestor word, and are not worth a pipeline's buffers.
-    BLOCK_S: tl.constexpr = 32 if BLOCK_N > 32 else BLOCK_N
+    BLOCK_S: tl.constexpr = 16 if BLOCK_MAIN > 256 or BLOCK_N < 32 else 32
     for first in tl.range(first_node, end_node, BLOCK_S, num_stages=1):
         other = first + tl.arange(0, BLOCK_S)
         word = first // 32
@@ -195,16 +197,18 @@ def _attend(
     slot = (key % PAGE_SIZE).to(tl.int64)
     k_rows = keys[0] + page * keys[1] + slot * keys[2]
     k_main = _decode(_load(k_rows, present, 0, MAIN_SIZE, q_main.shape[1]), q_main.dtype, FP8)
-    if SHARED_KV and FP8 != "":
-        # A sum of one term. It keeps the compiler from decoding the tile once for each product,
-        # which would also stop it from prefetching the tile.
-        k_main = tl.sum(k_main[:, :, None], 2).to(q_main.dtype)
-    # The precision applies to float32 alone, where a single TF32 pass would lose 13 bits.
-    scores = tl.dot(q_main, tl.trans(k_main), input_precision="tf32x3")
+    if SHARED_KV and FP8 != "" and q_main.dtype != tl.float32 and _COMPILED:
+        # An opaque copy. Without it the compiler decodes the tile once for each product, in two
+        # layouts, and then cannot prefetch it.
+        k_main = tl.inline_asm_elementwise(
+            "mov.b32 $0, $1;", "=r,r", [k_main], k_main.dtype, is_pure=False, pack=2
+        )
+    # The precision applies to float32 alone, where the default of TF32 would lose 13 bits.
+    scores = tl.dot(q_main, tl.trans(k_main), input_precision="ieee")
     if BLOCK_REST:
         k_rest = _load(k_rows, present, MAIN_SIZE, HEAD_SIZE, BLOCK_REST)
         k_rest = _decode(k_rest, q_main.dtype, FP8)
-        scores = tl.dot(q_rest, tl.trans(k_rest), scores, input_precision="tf32x3")
+        scores = tl.dot(q_rest, tl.trans(k_rest), scores, input_precision="ieee")
     if SOFT_CAP > 0:
         tanh = 1 - 2 / (tl.exp2(tl.minimum(scores * (scale * 2 * LOG2_E / SOFT_CAP), 64.0)) + 1)
         scores = tanh * (SOFT_CAP * LOG2_E)
@@ -220,7 +224,7 @@ def _attend(
     else:
         v_rows = values[0] + page * values[1] + slot * values[2]
         v = _decode(_load(v_rows, present, 0, VALUE_SIZE, acc.shape[1]), q_main.dtype, FP8)
-    acc = tl.dot(weights.to(v.dtype), v, acc * decay[:, None], input_precision="tf32x3")
+    acc = tl.dot(weights.to(v.dtype), v, acc * decay[:, None], input_precision="ieee")
     return acc, new_top, total * decay + tl.sum(weights, 1)
 
 
