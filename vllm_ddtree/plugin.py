@@ -21,9 +21,11 @@ def host_platform() -> str | None:
 def register() -> None:
     """Register the `ddtree` method."""
     from vllm import envs
+    from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
 
     from vllm_ddtree.model_executor import register_models
 
     host_platform()  # vLLM only logs a platform plugin's error
     envs.environment_variables[PLATFORM_VARIABLE] = lambda: os.environ.get(PLATFORM_VARIABLE)
+    register_speculative_method("ddtree", "vllm_ddtree.spec_decode.method.TreeMethod")
     register_models()

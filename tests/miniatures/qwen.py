@@ -1,0 +1,101 @@
+"""A miniature Qwen3 and a drafter that is often right about it. See `kimi.py` for how."""
+
+import json
+import tempfile
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+from safetensors.torch import save_file
+
+from tests.miniatures import kimi
+
+SIZES = replace(kimi.MINIATURE, layers=3, draft_layers=1, tapped_layers=(0, 2))
+
+
+@dataclass(frozen=True)
+class Pair:
+    target: Path
+    drafter: Path
+
+    def oracle(self):
+        import torch
+        from transformers import AutoModelForCausalLM
+
+        model = AutoModelForCausalLM.from_pretrained(self.target, dtype=torch.float32)
+        return model.eval().requires_grad_(False)
+
+
+def _config(sizes, num_layers, window):
+    # With a window, every other layer has it, so that the cache has two groups.
+    kinds = ["sliding_attention" if window else "full_attention", "full_attention"] * num_layers
+    return {
+        "model_type": "qwen3",
+        "dtype": "bfloat16",
+        "vocab_size": sizes.vocab,
+        "hidden_size": sizes.hidden,
+        "intermediate_size": sizes.dense_width,
+        "num_hidden_layers": num_layers,
+        "num_attention_heads": sizes.heads,
+        "num_key_value_heads": sizes.draft_kv_heads,
+        "head_dim": sizes.draft_head_size,
+        "layer_types": kinds[:num_layers],
+        "use_sliding_window": bool(window),
+        "sliding_window": window,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 10000.0,
+        "max_position_embeddings": 16384,
+        "tie_word_embeddings": False,
+        "bos_token_id": kimi.TOKEN_IDS["[BOS]"],
+        "eos_token_id": kimi.TOKEN_IDS["<|im_end|>"],
+    }
+
+
+def write(folder, head_size=32, block_size=8, window=None):
+    sizes = replace(SIZES, draft_head_size=head_size)
+    pair = Pair(folder / "target", folder / "drafter")
+    pair.target.mkdir(parents=True)
+    pair.drafter.mkdir()
+
+    # The drafter's layers are Qwen3's, so its list of tensors serves for the target's too.
+    layers = kimi.drafter_shapes(replace(sizes, draft_layers=sizes.layers))
+    shapes = [(f"model.{n}", shape) for n, shape in layers if n.startswith(("layers", "norm"))]
+    table = (sizes.vocab, sizes.hidden)
+    shapes += [("model.embed_tokens.weight", table), ("lm_head.weight", table)]
+    save_file(kimi._random_tensors(shapes, seed=2), pair.target / "model.safetensors")
+    config = _config(sizes, sizes.layers, window) | {"architectures": ["Qwen3ForCausalLM"]}
+    (pair.target / "config.json").write_text(json.dumps(config))
+    kimi._write_tokenizer(pair.target)
+
+    tensors = kimi._random_tensors(kimi.drafter_shapes(sizes), seed=3)
+    save_file(tensors, pair.drafter / "model.safetensors")
+    config = _config(sizes, sizes.draft_layers, None) | {
+        "architectures": ["DFlashDraftModel"],
+        "block_size": block_size,
+        "num_target_layers": sizes.layers,
+        "dflash_config": {
+            "mask_token_id": sizes.mask_token,
+            "target_layer_ids": sizes.tapped_layers,
+        },
+    }
+    (pair.drafter / "config.json").write_text(json.dumps(config))
+    return pair
+
+
+@cache
+def _scratch():
+    return tempfile.TemporaryDirectory(prefix="qwen-")
+
+
+@cache
+def miniature(head_size=32, block_size=8, window=None):
+    """Written once a process. The tokenizer is the miniature Kimi's: bytes, and its markers."""
+    name = f"{head_size}-{block_size}-{window}"
+    return write(Path(_scratch().name) / name, head_size, block_size, window)
+
+
+def prompts(lengths, seed=0):
+    import random
+
+    generator = random.Random(seed)
+    return [[generator.randrange(360) for _ in range(length)] for length in lengths]

@@ -1,0 +1,18 @@
+"""Imported once by the process that test engines are forked from. Nothing here starts a thread."""
+
+# isort: off
+from vllm.platforms import current_platform
+
+import vllm.entrypoints.llm
+
+if current_platform.device_type == "cpu":
+    current_platform.register_triton_kernel_overrides()
+    import vllm_ddtree.spec_decode.host_worker
+    import vllm_ddtree.spec_decode.proposer
+    import vllm_ddtree.spec_decode.scheduler  # noqa: F401
+    import vllm_ddtree.host.mla
+    import vllm_ddtree.host.moe
+    import vllm_ddtree.model_executor.kimi_k26
+    import vllm.model_executor.models.qwen3_dflash
+    import vllm.model_executor.models.transformers
+    import vllm.v1.engine.core  # noqa: F401

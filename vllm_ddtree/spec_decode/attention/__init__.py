@@ -1,0 +1,64 @@
+"""Tree attention, wrapped round whichever back end vLLM picked for the target's layers."""
+
+from collections.abc import Iterable
+from functools import cache
+
+import torch
+from torch import nn
+from vllm.model_executor.layers.attention import Attention, MLAAttention
+from vllm.v1.attention.backend import subclass_attention_backend
+
+from vllm_ddtree.spec_decode.attention.builder import TreeBuilder
+from vllm_ddtree.spec_decode.attention.gqa import GQATreeImpl
+from vllm_ddtree.spec_decode.attention.mla import MLATreeBuilder, MLATreeImpl
+from vllm_ddtree.spec_decode.support import KV_CACHE_DTYPES, refuse
+
+# Their caches hold K then V in each head's entry, and they write it before attending.
+_GQA_BACKENDS = ("FLASH_ATTN", "FLASHINFER", "TRITON_ATTN", "FLEX_ATTENTION", "CUSTOM")
+
+
+def wrap_layers(layers: Iterable[nn.Module], ancestors: torch.Tensor, kernels: str) -> None:
+    """Give each layer a subclass of its back end that sends short requests to our kernel."""
+    for layer in layers:
+        _check(layer)
+        is_mla = isinstance(layer, MLAAttention)
+        layer.attn_backend = _tree_backend(layer.attn_backend, is_mla)
+        impl: object = object.__new__(
+            _mix(MLATreeImpl if is_mla else GQATreeImpl, type(layer.impl))
+        )
+        vars(impl).update(vars(layer.impl), ancestors=ancestors, requested_kernels=kernels)
+        layer.impl = impl
+
+
+def _check(layer: nn.Module) -> None:
+    backend = layer.get_attn_backend()
+    setting = f"the attention back end {backend.get_name()}"
+    if not isinstance(layer, Attention | MLAAttention) or backend.is_sparse():
+        raise refuse(
+            f"the target's {type(layer).__name__} layers ({backend.get_name()})",
+            "they keep state that assumes a chain",
+            "pick another target",
+        )
+    if isinstance(layer, Attention) and backend.get_name() not in _GQA_BACKENDS:
+        known = ", ".join(_GQA_BACKENDS[:-1])
+        raise refuse(setting, "it has no tree mask", f"set attention_backend to one of {known}")
+    scales = (layer._k_scale, layer._v_scale, layer._q_scale)
+    if layer.kv_cache_dtype not in KV_CACHE_DTYPES or any(s.numel() > 1 for s in scales):
+        raise refuse(
+            f"this checkpoint's {layer.kv_cache_dtype} KV cache",
+            "tree attention reads plain floats, or fp8 with one scale a tensor",
+            "set kv_cache_dtype to the model's dtype",
+        )
+    if getattr(layer.impl, "alibi_slopes", None) is not None:
+        raise refuse("ALiBi", "its bias goes by row, not by depth", "pick another target")
+
+
+@cache
+def _mix(mixin: type, stock: type) -> type:
+    return type(f"Tree{stock.__name__}", (mixin, stock), {})
+
+
+@cache
+def _tree_backend(stock: type, is_mla: bool) -> type:
+    builder = _mix(MLATreeBuilder if is_mla else TreeBuilder, stock.get_builder_cls())
+    return subclass_attention_backend("Tree", stock, builder)

@@ -1,0 +1,21 @@
+"""A layer's KV cache in the form that our ops take."""
+
+import torch
+from torch import nn
+
+_FP8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+
+
+def fp8_dtype(layer: nn.Module) -> torch.dtype | None:
+    return _FP8.get(layer.kv_cache_dtype)
+
+
+def by_token(kv_cache: torch.Tensor) -> torch.Tensor:
+    """A view of [num_blocks, block_size, num_kv_heads, content]. MLA caches have no head axis."""
+    return kv_cache.unsqueeze(2) if kv_cache.dim() == 3 else kv_cache.transpose(1, 2)
+
+
+def readable(layer: nn.Module, kv_cache: torch.Tensor) -> torch.Tensor:
+    """`by_token`, in the real dtype: vLLM keeps fp8 as bytes."""
+    dtype = fp8_dtype(layer)
+    return by_token(kv_cache if dtype is None else kv_cache.view(dtype))

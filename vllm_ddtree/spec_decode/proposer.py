@@ -1,0 +1,158 @@
+"""The proposer: one pass of the DFlash drafter, grown into a best-first tree."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from vllm.config import CUDAGraphMode, VllmConfig
+from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.sample.sampler import Sampler
+from vllm.v1.worker.gpu.spec_decode.dflash.speculator import DFlashSpeculator
+from vllm.v1.worker.gpu.states import RequestState
+
+from vllm_ddtree.spec_decode import graphs
+from vllm_ddtree.spec_decode.draft_head import DraftHead
+from vllm_ddtree.spec_decode.kernels import tree_backend
+from vllm_ddtree.spec_decode.packing import pack
+from vllm_ddtree.tree import Candidates, DraftTree, Noise, build_tree
+from vllm_ddtree.tree.calibration import noise_weights
+from vllm_ddtree.tree.lookup import find_lookup
+
+
+class TreeProposer(DFlashSpeculator):
+    _speculator_name = "DDTree"
+
+    def __init__(
+        self, vllm_config: VllmConfig, device: torch.device, req_states: RequestState
+    ) -> None:
+        super().__init__(vllm_config, device)
+        method = self.speculative_config.speculator_config
+        self.req_states = req_states
+        self.options = method.options
+        self.budget = method.num_speculative_tokens
+        self.max_depth = self.options.max_depth or self.budget
+        self.backend = tree_backend(self.options.kernels, device)
+
+        # vLLM's input preparation lays out this many draft rows a request.
+        self.depth = self.num_speculative_steps = method.depth
+        num_rows = self.max_num_reqs * self.depth
+        self.sample_indices = torch.zeros(num_rows, dtype=torch.int64, device=device)
+        self.sample_pos = torch.zeros_like(self.sample_indices)
+        self.sample_idx_mapping = torch.full_like(self.sample_indices, -1)
+        self.sample_depths = torch.arange(num_rows, device=device) % self.depth + 1
+
+        self.tree = DraftTree.empty(self.max_num_reqs, self.budget, device)
+        self.spine_only = torch.zeros(self.max_num_reqs, dtype=torch.bool, device=device)
+        # [num_tokens], set by the runner when the step just verified held trees.
+        self.source_rows: torch.Tensor | None = None
+        self._skip_noise = False
+
+    def load_model(self, target_model: nn.Module) -> None:
+        super().load_model(target_model)
+        self.head = DraftHead(self.model, self.vllm_config.model_config, self.backend)
+
+    def reset_slot(self, slot: int, spine_only: bool) -> None:
+        self.tree.tokens[slot].fill_(-1)
+        self.spine_only[slot].fill_(spine_only)
+
+    def prepare_propose(
+        self,
+        input_batch: InputBatch,
+        num_sampled: torch.Tensor,
+        num_rejected: torch.Tensor,
+        sampler: Sampler,
+    ) -> None:
+        super().prepare_propose(input_batch, num_sampled, num_rejected, sampler)
+        # A graph must serve any batch, so only a CPU takes this short cut.
+        temperatures = sampler.sampling_states.temperature.np[input_batch.idx_mapping_np]
+        self._skip_noise = self.device.type == "cpu" and not temperatures.any()
+
+    def propose(
+        self,
+        input_batch: InputBatch,
+        attn_metadata: dict[str, Any],
+        slot_mappings: dict[str, torch.Tensor],
+        last_hidden_states: torch.Tensor,
+        aux_hidden_states: list[torch.Tensor] | None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> torch.Tensor:
+        """Returns the packed trees, [num_reqs, budget]."""
+        rows, self.source_rows = self.source_rows, None
+        # The drafter reads a request's first rows as the accepted path.
+        if rows is not None and aux_hidden_states:
+            aux_hidden_states = [states.index_select(0, rows) for states in aux_hidden_states]
+        elif rows is not None:
+            last_hidden_states = last_hidden_states.index_select(0, rows)
+        try:
+            return super().propose(
+                input_batch,
+                attn_metadata,
+                slot_mappings,
+                last_hidden_states,
+                aux_hidden_states,
+                *args,
+                **kwargs,
+            )
+        finally:
+            self._skip_noise = False
+
+    def _generate_draft(
+        self,
+        num_reqs: int,
+        num_tokens_padded: int,
+        attn_metadata: dict[str, Any] | None,
+        slot_mappings: dict[str, torch.Tensor] | None,
+        num_tokens_across_dp: torch.Tensor | None,
+        cudagraph_runtime_mode: CUDAGraphMode = CUDAGraphMode.NONE,
+    ) -> None:
+        """Captured whole in the drafter's CUDA graph."""
+        hidden_states = self._run_model(
+            num_tokens_padded,
+            attn_metadata,
+            slot_mappings,
+            num_tokens_across_dp,
+            cudagraph_runtime_mode,
+        )
+        num_rows = num_reqs * self.depth
+        rows = hidden_states.index_select(0, self.sample_indices[:num_rows])
+        candidates = self.head(rows, self.budget, self._noise(num_rows))
+        idx_mapping = self.sample_idx_mapping[: num_rows : self.depth].contiguous()
+        self._build(candidates, idx_mapping)
+        pack(self.tree, idx_mapping, out=self.draft_tokens[:num_reqs])
+
+    def _noise(self, num_rows: int) -> Noise | None:
+        """The noise with which the target will sample each drafted position."""
+        if self._skip_noise:
+            return None
+        slots = self.sample_idx_mapping[:num_rows]
+        weights = noise_weights(self.temperature[slots], self.sample_depths[:num_rows])
+        # A draw is keyed on the position before the token drawn.
+        positions = self.sample_pos[:num_rows] - 1
+        return Noise(self.seeds[slots], positions, *weights, use_fp64=self.use_fp64_gumbel)
+
+    def _build(self, candidates: Candidates, idx_mapping: torch.Tensor) -> None:
+        lookup = None
+        if self.options.context_lookup:
+            lookup = find_lookup(
+                self.req_states.all_token_ids.gpu,
+                self.req_states.total_len.gpu,
+                idx_mapping,
+                self.temperature,
+                candidates,
+                max_len=self.max_depth,
+                backend=self.backend,
+            )
+        build_tree(
+            self.tree,
+            candidates,
+            idx_mapping,
+            self.spine_only,
+            lookup,
+            max_depth=self.max_depth,
+            backend=self.backend,
+        )
+
+    def _num_graph_context_tokens(self, num_reqs: int) -> int:
+        width = self.speculative_config.num_speculative_tokens + 1
+        return min(num_reqs * width, graphs.max_step_tokens(self.vllm_config))

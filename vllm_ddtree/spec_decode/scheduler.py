@@ -1,0 +1,68 @@
+"""vLLM's schedulers, made to pick each step's width and to read drafts as trees."""
+
+import copy
+from typing import Any
+
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
+
+from vllm_ddtree.spec_decode import graphs
+from vllm_ddtree.spec_decode.grammar import fill_node_masks
+from vllm_ddtree.tree.budget import AdaptiveBudget
+
+
+class _Widths:
+    """Stands where vLLM keeps its table of draft lengths by batch size."""
+
+    def __init__(self, policy: AdaptiveBudget) -> None:
+        self._policy = policy
+
+    def __getitem__(self, num_reqs: int) -> int:
+        return self._policy.choose(num_reqs)
+
+
+class TreeScheduler(Scheduler):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        options = self.vllm_config.speculative_config.speculator_config.options
+        self.budget_policy: AdaptiveBudget | None = None
+        if options.budget_policy == "adaptive":
+            max_tokens = graphs.max_step_tokens(self.vllm_config)
+            self.budget_policy = AdaptiveBudget(self.num_spec_tokens, max_tokens)
+            self.dynamic_sd_lookup = _Widths(self.budget_policy)
+
+    def update_from_output(
+        self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
+    ) -> Any:
+        report = getattr(model_runner_output, "report", None)
+        if self.budget_policy is not None and report is not None and report.width is not None:
+            self.budget_policy.observe(report.num_reqs, report.width, report.paths, report.seconds)
+        return super().update_from_output(scheduler_output, model_runner_output)
+
+    def update_draft_token_ids(self, draft_token_ids: DraftTokenIds) -> None:
+        """Keep each tree whole, where vLLM would cut it after the first node a grammar forbids."""
+        drafts = zip(draft_token_ids.req_ids, draft_token_ids.draft_token_ids, strict=True)
+        for request_id, packed in drafts:
+            request = self.requests.get(request_id)
+            if request is not None and not request.is_finished():
+                request.spec_token_ids = [] if request.is_prefill_chunk else packed
+
+    def get_grammar_bitmask(self, scheduler_output: SchedulerOutput) -> GrammarOutput | None:
+        if not scheduler_output.has_structured_output_requests:
+            return None
+        roots_only = copy.copy(scheduler_output)
+        roots_only.scheduled_spec_decode_tokens = {}
+        output = super().get_grammar_bitmask(roots_only)
+        manager = self.structured_output_manager
+        for index, request_id in enumerate(output.structured_output_request_ids if output else ()):
+            if packed := scheduler_output.scheduled_spec_decode_tokens.get(request_id):
+                root_row = index * (self.num_spec_tokens + 1)
+                request = self.requests[request_id]
+                fill_node_masks(manager, request, packed, manager._grammar_bitmask, root_row)
+        return output
+
+
+class AsyncTreeScheduler(TreeScheduler, AsyncScheduler):
+    pass
