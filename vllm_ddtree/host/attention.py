@@ -16,7 +16,10 @@ from vllm.v1.attention.backend import (
 from vllm.v1.kv_cache_interface import AttentionSpec
 
 from vllm_ddtree.host.backend import host_backend
-from vllm_ddtree.ops.attention import AttentionParams, PagedBatch, paged_attention
+from vllm_ddtree.ops.attention import AttentionParams, PagedBatch
+from vllm_ddtree.ops.attention.cpp import pack_caches
+from vllm_ddtree.ops.attention.layer import LayerAttention
+from vllm_ddtree.ops.native import kernel, pack
 
 FP8_DTYPES = {
     "fp8": torch.float8_e4m3fn,
@@ -113,16 +116,8 @@ class HostAttentionImpl(AttentionImpl[HostAttentionMetadata]):
         if attn_metadata is None:
             return output.zero_()
         if kv_cache is not self._kv_cache:
-            self._bind(layer, kv_cache)
-        paged_attention(
-            query,
-            self._key_cache,
-            self._value_cache,
-            output,
-            attn_metadata.batch,
-            self._params,
-            backend=self.ops_backend,
-        )
+            self._bind_cache(layer, kv_cache)
+        self._attention(query, output, attn_metadata.batch)
         return output
 
     def do_kv_cache_update(
@@ -136,24 +131,35 @@ class HostAttentionImpl(AttentionImpl[HostAttentionMetadata]):
         if kv_cache is not self._kv_cache:
             if kv_cache.numel() == 0:
                 return
-            self._bind(layer, kv_cache)
-        write_cache(key, self._key_cache, slot_mapping, self._params.k_scale)
-        write_cache(value, self._value_cache, slot_mapping, self._params.v_scale)
+            self._bind_cache(layer, kv_cache)
+        if self.ops_backend == "cpp" and key.dtype == value.dtype == kv_cache.dtype:
+            key_strides, value_strides = key.stride(), value.stride()
+            if key_strides[2] == value_strides[2] == 1:
+                count = min(key.shape[0], slot_mapping.shape[0])
+                new = pack(key, *key_strides[:2], value, *value_strides[:2], slot_mapping, count)
+                kernel("attention", "write_kv")(self._packed_caches + new)
+                return
+        write_cache(key, self._key_cache, slot_mapping, self._constants.k_scale)
+        write_cache(value, self._value_cache, slot_mapping, self._constants.v_scale)
 
-    def _bind(self, layer: AttentionLayer, kv_cache: torch.Tensor) -> None:
+    def _bind_cache(self, layer: AttentionLayer, kv_cache: torch.Tensor) -> None:
         """Views cost more than a small kernel, so make them once."""
         self._kv_cache = kv_cache  # [num_blocks, num_kv_heads, block_size, K then V]
         fp8 = FP8_DTYPES.get(self.kv_cache_dtype)
         entries = (kv_cache.view(fp8) if fp8 else kv_cache).transpose(1, 2)
         self._key_cache = entries[..., : self.head_size]
         self._value_cache = entries[..., self.head_size :]
-        self._params = AttentionParams(
+        self._packed_caches = pack_caches(self._key_cache, self._value_cache)
+        self._constants = AttentionParams(
             self.scale,
             self.window,
             self.logits_soft_cap or None,
             self.sinks,
             layer._k_scale if fp8 else None,
             layer._v_scale if fp8 else None,
+        )
+        self._attention = LayerAttention(
+            self._key_cache, self._value_cache, self._constants, self.ops_backend
         )
 
 

@@ -1,4 +1,4 @@
-"""Process-wide settings of the host platform: Triton's interpreter, forking and threads."""
+"""Process-wide settings of the host platform: Triton's interpreter, forking, memory and threads."""
 
 import ctypes
 import os
@@ -8,6 +8,7 @@ from functools import cache
 import torch
 
 _OMP_PAUSE_HARD = 2
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def interpret_triton() -> None:
@@ -47,6 +48,14 @@ def make_fork_safe() -> None:
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
     else:
         os.register_at_fork(before=lambda: pause(_OMP_PAUSE_HARD))
+
+
+def keep_freed_memory() -> None:
+    """glibc would hand each step's logits back to the system, and fault them in again."""
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt is not None:
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 256 << 20)
 
 
 def num_threads(num_local_ranks: int) -> int:

@@ -5,21 +5,21 @@ import vllm.v1.worker.cpu.shm  # noqa: F401
 
 # isort: split
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import psutil
 import torch
 from vllm.config import CompilationMode, set_current_vllm_config
-from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.utils.gc_utils import freeze_gc_heap
 from vllm.utils.mem_constants import GiB_bytes
 from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.worker.gpu import buffer_utils
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
-from vllm_ddtree.host import custom_ops, process
-
-logger = init_logger(f"vllm.{__name__}")
+from vllm_ddtree.host import custom_ops, kernels, model, process
+from vllm_ddtree.host.backend import host_backend
 
 DEFAULT_KV_CACHE_BYTES = GiB_bytes
 
@@ -28,7 +28,11 @@ class HostWorker(Worker):
     def init_device(self) -> None:
         self.device = torch.device("cpu")
         self._set_threads()
+        process.keep_freed_memory()
+        buffer_utils.is_uva_available = lambda: True  # the device's memory is the host's
         custom_ops.register()
+        if host_backend() == "cpp":
+            kernels.install()
         if self.model_config.is_moe:
             import vllm_ddtree.host.moe  # noqa: F401
         if self.compilation_config.mode == CompilationMode.NONE:
@@ -47,6 +51,11 @@ class HostWorker(Worker):
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         super().load_model(load_dummy_weights=load_dummy_weights)
         self._set_threads()  # vLLM has just cut them to one, as suits a GPU
+        self._accelerate()
+
+    def reload_weights(self, *args: Any, **kwargs: Any) -> None:
+        super().reload_weights(*args, **kwargs)
+        self._accelerate()
 
     def determine_available_memory(self) -> int:
         """The user's size, or else a modest one that holds two requests of full length."""
@@ -70,6 +79,17 @@ class HostWorker(Worker):
 
     def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager:
         return nullcontext()
+
+    def _accelerate(self) -> None:
+        if self.compilation_config.mode != CompilationMode.NONE:
+            return  # the compiler traces the stock layers
+        config = self.vllm_config
+        model.accelerate(
+            filter(None, (self.get_model(), self.get_draft_model())),
+            host_backend(),
+            # These hook into the calls that a fused block skips.
+            fuse_blocks=config.lora_config is None and config.kv_transfer_config is None,
+        )
 
     def _num_local_ranks(self) -> int:
         parallel = self.parallel_config

@@ -3,8 +3,11 @@
 import ctypes
 import os
 import shutil
+import struct
 import sys
+from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -12,6 +15,19 @@ from vllm_ddtree.ops.loader import BuildError, build_library, source_dir
 
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
 _AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
+
+# `Dtype` in csrc/host/simd.h.
+DTYPE_CODES = {
+    torch.bool: 0x01,
+    torch.int32: 0x04,
+    torch.int64: 0x08,
+    torch.uint64: 0x08,
+    torch.float8_e4m3fn: 0x11,
+    torch.float8_e5m2: 0x21,
+    torch.float16: 0x12,
+    torch.bfloat16: 0x22,
+    torch.float32: 0x14,
+}
 
 
 def isa_flags() -> tuple[str, ...]:
@@ -38,3 +54,32 @@ def load(name: str) -> ctypes.CDLL:
         return ctypes.CDLL(str(library))
     except OSError as error:
         raise BuildError(f"cannot load {library}: {error}") from error
+
+
+@cache
+def kernel(library: str, name: str) -> Callable[[bytes], int]:
+    """A function whose one argument is a struct, as `pack` makes it."""
+    function = load(library)[name]
+    function.restype = ctypes.c_int64
+    return function
+
+
+def pack(*fields: Any) -> bytes:
+    """Lay out a struct of `Int`, `double` and `Tensor` fields. Structs concatenate with `+`.
+
+    A tensor becomes its address, so the caller keeps it alive. None is a null `Tensor`.
+    """
+    words: list[int] = []
+    for field in fields:
+        kind = type(field)
+        if kind is int:
+            words.append(field)
+        elif field is None:
+            words += (0, 0)
+        elif kind is float:
+            words += struct.unpack("q", struct.pack("d", field))
+        elif isinstance(field, torch.Tensor):
+            words += (field.data_ptr(), DTYPE_CODES[field.dtype])
+        else:
+            words.append(int(field))
+    return struct.pack(f"{len(words)}q", *words)
