@@ -15,13 +15,13 @@ from tests.ops.attention_cases import (
 )
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-NATIVE = "cuda" if DEVICE == "cuda" else "cpp"
-# Triton's interpreter multiplies bfloat16 wrongly.
-HALVES = [torch.float16, torch.bfloat16] if DEVICE == "cuda" else [torch.float16]
 FP8 = [torch.float8_e4m3fn, torch.float8_e5m2]
 RAGGED = [(70, 9), PADDED, (0, 35), PADDED_ROWS, (33, 1)]
 
-on_backends = pytest.mark.parametrize("backend", ["triton"])
+# The CUDA op covers fewer shapes, and has tests of its own.
+on_backends = pytest.mark.parametrize(
+    "backend", ["triton"] if DEVICE == "cuda" else ["triton", "cpp"]
+)
 
 
 def case(requests, **options):
@@ -101,10 +101,12 @@ def test_masks_and_windows(backend, mask, window):
 
 
 @on_backends
-@pytest.mark.parametrize("dtype", [torch.float32, *HALVES])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("cache_dtype", [None, *FP8])
 @pytest.mark.parametrize("shape", [{}, MLA], ids=["gqa", "mla"])
 def test_dtypes(backend, dtype, cache_dtype, shape):
+    if (backend, dtype, DEVICE) == ("triton", torch.bfloat16, "cpu"):
+        pytest.skip("Triton's interpreter multiplies bfloat16 wrongly")
     case([(70, 6)], dtype=dtype, cache_dtype=cache_dtype, **shape).check(backend, with_lse=False)
 
 
@@ -169,3 +171,21 @@ def test_huge_scores_and_an_absent_sink(backend):
     inputs.key_cache.round_()
     inputs.params = dataclasses.replace(inputs.params, scale=2.5)
     inputs.check(backend)
+
+
+@on_backends
+def test_sinks_may_have_the_models_dtype(backend):
+    inputs = case([(3, 4)], sinks=True, dtype=torch.float16)
+    inputs.params = dataclasses.replace(inputs.params, sinks=inputs.params.sinks.half())
+    inputs.check(backend)
+
+
+@on_backends
+@pytest.mark.parametrize("cache_dtype", FP8)
+def test_every_finite_fp8_value_is_decoded(backend, cache_dtype):
+    inputs = case([(0, 1)], num_heads=1, num_kv_heads=1, head_size=256, cache_dtype=cache_dtype)
+    values = torch.arange(256, device=DEVICE).byte().view(cache_dtype).float().nan_to_num(0, 0, 0)
+    inputs.value_cache[inputs.used_pages[0], 0, 0] = values.to(cache_dtype)
+    inputs.params.v_scale.fill_(1)
+    # The lone key's weight is 1 only to float32's rounding. Neighbouring values differ by 6%.
+    torch.testing.assert_close(inputs.run(backend)[0][0, 0], values, rtol=1e-6, atol=0)

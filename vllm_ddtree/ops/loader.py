@@ -4,6 +4,7 @@ import hashlib
 import os
 import subprocess
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from filelock import FileLock
@@ -30,19 +31,25 @@ def build_library(name: str, command: Sequence[str], inputs: Sequence[Path], key
     together wait for the first one's build.
     """
     digest = hashlib.sha256("\0".join([*command, key]).encode())
-    for path in sorted(inputs):
-        digest.update(path.read_bytes())
-    library = cache_dir() / f"{name}-{digest.hexdigest()[:16]}.so"
-    if library.exists():
-        return library
     try:
-        library.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(library.with_suffix(".lock")):
-            if not library.exists():
-                _compile(command, library)
+        for path in sorted(inputs):
+            digest.update(path.read_bytes())
+        library = cache_dir() / f"{name}-{digest.hexdigest()[:16]}.so"
+        if not library.exists():
+            with _lock(library):
+                if not library.exists():
+                    _compile(command, library)
     except OSError as error:
         raise BuildError(f"cannot build {name}: {error}") from error
     return library
+
+
+def _lock(library: Path) -> AbstractContextManager:
+    try:
+        library.parent.mkdir(parents=True, exist_ok=True)
+        return FileLock(library.with_suffix(".lock")).acquire()
+    except OSError as error:
+        raise OSError(f"{error}; set XDG_CACHE_HOME to a folder that you can write to") from error
 
 
 def _compile(command: Sequence[str], library: Path) -> None:
@@ -50,5 +57,6 @@ def _compile(command: Sequence[str], library: Path) -> None:
     with log.open("w") as output:
         result = subprocess.run([*command, "-o", str(partial)], stdout=output, stderr=output)
     if result.returncode:
+        partial.unlink(missing_ok=True)
         raise BuildError(f"{Path(command[0]).name} failed; its output is in {log}")
     partial.rename(library)

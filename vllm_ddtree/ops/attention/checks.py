@@ -86,12 +86,12 @@ def _check(backend: Backend, max_query_len: int, window: int | None, *facts: tup
     for name, fact in given.items():
         if fact.device != query.device:
             raise ValueError(f"{name} is on {fact.device} but query is on {query.device}")
-    if backend in ("cuda", "cpp") and (query.device.type == "cpu") != (backend == "cpp"):
-        raise ValueError(f"query is on {query.device}, where the {backend} back end cannot run")
     if max_query_len < min(num_tokens, 1):
         raise ValueError(f"max_query_len is {max_query_len}; expected at least 1")
     if window is not None and window < 1:
         raise ValueError(f"sliding_window is {window}; expected at least 1, or None")
+    if backend in ("cuda", "cpp") and (query.device.type == "cpu") != (backend == "cpp"):
+        raise ValueError(f"query is on {query.device}, where the {backend} back end cannot run")
 
 
 def _at_least(size: int) -> range:

@@ -34,7 +34,7 @@ def find_mismatch(backend: Backend, shape: AttentionShape, device: torch.device)
         try:
             error = ((run(backend, suffix_only) - want).abs() / (1 + want.abs())).max().item()
         except RuntimeError as failure:
-            return f"{mode} mode raised {str(failure).splitlines()[:1]}"
+            return f"{mode} mode raised: {failure}".splitlines()[0]
         if not error <= _TOLERANCES[shape.dtype]:  # NaN fails too
             return f"{mode} mode differs from the reference by {error:.2g}"
     return None

@@ -134,10 +134,11 @@ def attention_kernel(
 
     # These few tiles each lie within one ancestor word, and are not worth a pipeline's buffers.
     BLOCK_S: tl.constexpr = 16 if BLOCK_MAIN > 256 or BLOCK_N < 32 else 32
+    words = ancestors + node.to(tl.int64) * ancestors_stride
     for first in tl.range(first_node, end_node, BLOCK_S, num_stages=1):
         other = first + tl.arange(0, BLOCK_S)
         word = first // 32
-        bits = tl.load(ancestors + node * ancestors_stride + word, word < num_words, other=-1)
+        bits = tl.load(words + word, word < num_words, other=-1)
         visible = (bits[:, None] >> (other % 32)[None, :] & 1) != 0
         visible &= other[None, :] < tl.where(causal != 0, node + 1, query_len)[:, None]
         if WINDOW:
@@ -261,7 +262,7 @@ def _depth(
     """The bit count of each node's words, less one. Without ancestors, its index."""
     depth = tl.where(num_words > 0, -1, node)
     for word in tl.range(num_words, num_stages=1):
-        bits = tl.load(ancestors + node * stride + word).to(tl.uint32, bitcast=True)
+        bits = tl.load(ancestors + node.to(tl.int64) * stride + word).to(tl.uint32, bitcast=True)
         bits -= bits >> 1 & 0x55555555
         bits = (bits & 0x33333333) + (bits >> 2 & 0x33333333)
         bits = (bits + (bits >> 4)) & 0x0F0F0F0F
