@@ -1,6 +1,16 @@
-"""How far the proposer trusts the sampler's noise when it guesses the target's pick."""
+"""How far the proposer trusts the sampler's noise when it guesses the target's pick.
+
+The target picks the largest `logit + temperature * noise`. If its logits are the drafter's, scaled
+by s, plus a Gumbel error of that scale, then given the noise its pick is distributed as
+`softmax(drafter's logit + temperature / s * noise)`. The error grows with depth, and with the
+temperature, because hotter text is stranger. A better drafter has a smaller s, so for it these
+weights are cautious: they lie between the best ones and ignoring the noise.
+"""
 
 import torch
+
+# s = base + per_depth * depth + per_degree * temperature; fitted by benchmarks/calibrate.py.
+ERROR_SCALE = (1.25, 0.36, 0.0)
 
 
 def noise_weights(
@@ -8,4 +18,6 @@ def noise_weights(
     depth: torch.Tensor,  # [N] integers, from 1
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Weights of the drafter's logits and of the noise; exactly (1, 0) at temperature 0."""
-    return torch.ones_like(temperature), 0.5 * temperature
+    base, per_depth, per_degree = ERROR_SCALE
+    error = (per_degree * temperature).add_(depth, alpha=per_depth).add_(base)
+    return torch.ones_like(temperature), temperature / error
