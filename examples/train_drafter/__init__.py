@@ -1,0 +1,1 @@
+"""Distils a small DFlash drafter from a Llama- or Qwen-style target."""

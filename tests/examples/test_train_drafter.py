@@ -1,0 +1,196 @@
+import json
+import random
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+
+from benchmarks import calibrate, replay
+from examples.train_drafter import training
+from examples.train_drafter.__main__ import main
+from examples.train_drafter.drafter import Drafter
+from examples.train_drafter.objective import Whitening
+from examples.train_drafter.target import Target
+from tests import engines
+from tests.miniatures import qwen
+
+pytestmark = pytest.mark.slow
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def in_fp32():
+    """The same arithmetic on every CPU, and exact enough to compare tokens."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("examples.train_drafter.target.fastest_dtype", lambda _: torch.float32)
+        yield
+
+
+@pytest.fixture(scope="module")
+def prompts(tmp_path_factory):
+    folder, generator = tmp_path_factory.mktemp("prompts"), random.Random(0)
+    for name, count in (("train-a", 24), ("eval-a", 4)):
+        texts = ("".join(generator.choices("abcdefgh ", k=3 + i % 9)) for i in range(count))
+        (folder / f"{name}.jsonl").write_text("\n".join(json.dumps({"prompt": t}) for t in texts))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    """A Llama whose answers depend on the context, and end at different lengths."""
+    folder = tmp_path_factory.mktemp("llama")
+    tokenizer = AutoTokenizer.from_pretrained(qwen.miniature().target)
+    config = LlamaConfig(
+        vocab_size=len(tokenizer),
+        hidden_size=32,
+        intermediate_size=32,
+        num_hidden_layers=3,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        initializer_range=0.3,
+        eos_token_id=list(range(30)),
+    )
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def run(target, prompts, out, *more, steps=4):
+    files = ["--target", target, "--prompts", prompts, "--out", out]
+    sizes = ["--layers", 1, "--block-size", 4, "--batch-size", 8, "--max-new-tokens", 24]
+    limits = ["--minutes", 600, "--max-steps", steps, "--device", "cpu"]
+    main(list(map(str, [*files, *sizes, *limits, *more])))
+    return load_file(out / "model.safetensors")
+
+
+@pytest.fixture(scope="module")
+def trained(prompts, tmp_path_factory):
+    out = tmp_path_factory.mktemp("drafter")
+    run(qwen.miniature().target, prompts / "train-a.jsonl", out, steps=30)
+    return out
+
+
+def test_answers_and_states_are_those_of_transformers(llama):
+    target, oracle = Target(str(llama), CPU), AutoModelForCausalLM.from_pretrained(llama)
+    batch = [[50 + i] * (1 + i) for i in range(6)]
+    answers = target.answer(batch, [0, 1], 0.0, 16, torch.Generator())
+    assert len({answer.num_roots for answer in answers}) > 2
+    for prompt, answer in zip(batch, answers, strict=True):
+        expected = oracle.generate(torch.tensor([prompt]), max_new_tokens=16, do_sample=False)
+        assert answer.tokens.tolist() == expected[0].tolist()
+        states = oracle(expected[:, :-1], output_hidden_states=True).hidden_states
+        close = {"rtol": 1e-2, "atol": 1e-3}  # stored in bf16
+        torch.testing.assert_close(answer.features.float(), torch.cat(states[1:3], -1)[0], **close)
+        torch.testing.assert_close(answer.final.float(), states[-1][0, len(prompt) :], **close)
+
+
+def test_whitening_folds_into_the_first_matrix(llama):
+    answers = Target(str(llama), CPU).answer([[50], [60], [70]], [0, 1], 0, 16, torch.Generator())
+    whitening = Whitening(answers, CPU)
+    features, weight = torch.randn(5, 64), torch.randn(3, 64)
+    folded = features @ whitening.fold_into(weight).T
+    torch.testing.assert_close(folded, whitening(features) @ weight.T, rtol=1e-4, atol=1e-4)
+
+
+def test_an_interrupted_run_ends_with_the_same_weights(llama, prompts, tmp_path, monkeypatch):
+    arguments = (llama, prompts / "train-a.jsonl")
+    expected = run(*arguments, tmp_path / "whole")
+
+    def interrupt(owner, name, at):
+        original, calls = getattr(owner, name), []
+
+        def counted(*args, **kwargs):
+            calls.append(name)
+            if len(calls) == at:
+                raise KeyboardInterrupt
+            return original(*args, **kwargs)
+
+        monkeypatch.setattr(owner, name, counted)
+        return calls
+
+    monkeypatch.setattr(training, "_CHECKPOINT_SECONDS", 0)
+    batches, steps = interrupt(Target, "answer", 2), interrupt(torch.Tensor, "backward", 3)
+    for _ in range(2):
+        with pytest.raises(SystemExit, match="same command to resume"):
+            run(*arguments, tmp_path / "broken")
+    torch.testing.assert_close(run(*arguments, tmp_path / "broken"), expected, rtol=0, atol=0)
+    assert (len(batches), len(steps)) == (3 + 1, 4 + 1)  # only the interrupted ones were redone
+
+    with pytest.raises(SystemExit, match="holds a run with another target, prompts or sizes"):
+        run(*arguments, tmp_path / "broken", "--layers", 2)
+
+
+def test_a_spent_allowance_stops_both_stages(llama, prompts, tmp_path):
+    run(llama, prompts / "train-a.jsonl", tmp_path, "--minutes", 1e-9)
+    assert len(list(tmp_path.glob("work/answers-*"))) == 1
+    assert training.restore(tmp_path / "work" / "checkpoint.pt")["step"] == 1
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        ('{"prompt": "a"}\n{"text": "b"}', [], "line 2"),
+        ("\n", [], "holds no prompts"),
+        ('{"prompt": "abcdef"}', ["--max-prompt-tokens", 2], "raise --max-prompt-tokens"),
+    ],
+)
+def test_bad_prompts_are_named(llama, tmp_path, content, options, message):
+    (tmp_path / "p.jsonl").write_text(content)
+    with pytest.raises(SystemExit, match=message):
+        run(llama, tmp_path / "p.jsonl", tmp_path, *options)
+
+
+def test_a_sliding_window_target_is_refused():
+    with pytest.raises(ValueError, match="full attention in every layer"):
+        Target(str(qwen.miniature(window=16).target), CPU)
+
+
+@pytest.mark.parametrize("method", ["ddtree", "dflash"])
+def test_the_drafter_is_accepted_in_an_engine(trained, method):
+    target = Target(str(qwen.miniature().target), CPU)
+    drafter = Drafter.load(trained, target.embedding)
+    batch = [target.encode(text) for text in ("new", "text here")]
+    expected = target.answer(batch, drafter.taps, 0.0, 40, torch.Generator())
+
+    stock = {"method": "dflash", "model": str(trained), "num_speculative_tokens": 3}
+    config = engines.ddtree(trained, budget=7) if method == "ddtree" else stock
+    with engines.Engine(qwen.miniature().target, config) as engine:
+        answers = engine.generate(batch, max_tokens=40)
+        counts = engine.call(
+            lambda llm: {m.name: getattr(m, "value", 0) for m in llm.get_metrics()}
+        )
+    assert [a.tokens for a in answers] == [e.tokens[e.prompt_len :].tolist() for e in expected]
+    accepted = counts["vllm:spec_decode_num_accepted_tokens"]
+    assert accepted > counts["vllm:spec_decode_num_drafts"] / 2
+    if method == "ddtree":
+        engines.assert_side_branches_accepted(answers)
+        for answer, replayed in zip(answers, expected, strict=True):
+            steps = replay.walk(replay.draft(target, drafter, replayed), 7).accepted
+            assert [len(step["path"]) for step in answer.steps][: len(steps) - 1] == steps[:-1]
+
+
+def test_noise_drawn_after_a_pick_is_gumbel_and_explains_it():
+    torch.manual_seed(0)
+    logits = torch.tensor([2.0, 0.0, -1.0]).expand(20_000, -1)
+    picks = logits.softmax(-1).multinomial(1)[:, 0]
+    noise = replay.noise_given(logits, picks)
+    assert torch.equal((logits + noise).argmax(1), picks)
+    assert (noise.mean(0) - 0.5772).abs().max() < 0.04
+    assert (noise.T.cov() - torch.eye(3) * torch.pi**2 / 6).abs().max() < 0.1
+
+
+def test_calibration_fits_and_evaluates(trained, prompts, tmp_path, capsys):
+    common = [prompts, "--target", qwen.miniature().target, "--drafter", trained, "--count", 4]
+    common = list(map(str, [*common, "--max-new-tokens", 24, "--cache", tmp_path]))
+    calibrate.main(["fit", *common])
+    printed = capsys.readouterr().out
+    assert "ERROR_SCALE = (" in printed and "(bias=" in printed and "nan" not in printed
+
+    tables = []
+    for _ in range(2):  # the second reads the cache
+        calibrate.main(["evaluate", *common, "--temperatures", "1", "--budgets", "7"])
+        tables.append(capsys.readouterr().out)
+    plain, coupled = (float(cell.split()[0]) for cell in tables[0].splitlines()[2].split("|")[5:7])
+    assert tables[0] == tables[1] and 1 < plain < coupled
