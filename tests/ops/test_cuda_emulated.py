@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -19,8 +20,10 @@ from tests.ops.attention_cases import (
 from tests.ops.emulator import Emulator, KernelFault
 from tests.ops.emulator.build import BUGS, op_library
 from tests.ops.emulator.gpu import SHARED_KIB_PER_SM
-from tests.ops.emulator.sparse import SparseCache
-from vllm_ddtree.ops.attention import cuda
+from tests.ops.test_guarded_memory import UNREADABLE, protect, sparse, spread
+from vllm_ddtree.ops import attention
+from vllm_ddtree.ops.attention import AttentionShape, cuda
+from vllm_ddtree.ops.attention.self_test import find_mismatch
 
 pytestmark = pytest.mark.slow
 
@@ -153,12 +156,30 @@ def test_every_finite_fp8_number_is_widened_exactly(run, dtype, cache_dtype):
     run(check_widening, dtype, cache_dtype)
 
 
+def sparse_case(requests, **options):
+    """The kernel counts in 16 bytes, so its offsets pass 32 bits only at 64 GiB."""
+
+    def allocate(shape, dtype):
+        return sparse(shape, dtype, [2**33 // dtype.itemsize])
+
+    return make_case(requests, dtype=torch.float16, allocate=allocate, **options)
+
+
+def keep_only(case, pages):
+    for page in set(range(len(case.key_cache))) - set(pages):
+        size = case.key_cache.shape[1] * case.key_cache.stride(1)
+        protect(case.key_cache[page].as_strided([size], [1]), UNREADABLE)
+
+
 def check_sparse(gpu, **options):
-    memory = SparseCache()
-    case = make_case(RAGGED, dtype=torch.float16, allocate=memory.allocate, **options)
-    memory.keep_only(case.used_pages)
-    assert max(case.used_pages) * case.key_cache.stride(0) > 2**36
-    gpu.check(case)
+    case = sparse_case(RAGGED, **options)
+    keep_only(case, case.used_pages)
+    assert max(case.used_pages) > 8
+    batch, out, lse = case.batch, *map(spread, case.outputs())
+    case.query = spread(case.query)
+    batch.block_table, batch.ancestors = spread(batch.block_table), spread(batch.ancestors)
+    gpu.attend(case, out, lse)
+    case.assert_matches(out, lse)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -168,10 +189,9 @@ def test_huge_offsets_with_unused_pages_unreadable(run, shape, cache_dtype):
 
 
 def check_freed_pages(gpu):
-    memory = SparseCache()
-    case = make_case([(100, 4)], dtype=torch.float16, sliding_window=21, allocate=memory.allocate)
+    case = sparse_case([(100, 4)], sliding_window=21)
     want, _ = case.run("torch")
-    memory.keep_only(case.used_pages[5:])  # the root's window starts at key 80
+    keep_only(case, case.used_pages[5:])  # the root's window starts at key 80
     out, _ = case.outputs()
     gpu.attend(case, out)
     torch.testing.assert_close(out, want, atol=2e-3, rtol=2e-3)
@@ -217,6 +237,73 @@ def test_work_is_near_the_minimum(
     assert counters.copied_bytes == keys * options["num_kv_heads"] * entry_size * 2
     assert counters.busy_blocks >= num_sms
     assert counters.bank_conflicts == 0
+
+
+def check_refusals(gpu):
+    case = make_case([(5, 40)], dtype=torch.float16, cache_dtype=FP8[0], sinks=True, **MLA)
+    out, lse = case.outputs()
+    holder = SimpleNamespace(out=out, lse=lse)
+    case.params = SimpleNamespace(**dataclasses.asdict(case.params))
+
+    def shifted(tensor):
+        return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape)
+
+    def gapped(tensor):
+        return tensor.repeat_interleave(2, -1)[..., ::2]
+
+    for owner, name, wrongs in [
+        (
+            case,
+            "query",
+            [torch.Tensor.float, shifted, gapped, lambda t: t[0], lambda t: t[..., :32]],
+        ),
+        (
+            case,
+            "key_cache",
+            [torch.Tensor.bfloat16, shifted, lambda t: t[..., :64], lambda t: t[0]],
+        ),
+        (case, "value_cache", [torch.clone, torch.Tensor.half, lambda t: t[:1]]),
+        (holder, "out", [torch.Tensor.float, shifted, lambda t: t[1:]]),
+        (holder, "lse", [torch.Tensor.half, lambda t: t[:, 1:]]),
+        (case.batch, "block_table", [torch.Tensor.long, gapped, lambda t: t[:0]]),
+        (case.batch, "query_start_loc", [torch.Tensor.long, lambda t: t[:1]]),
+        (case.batch, "seq_lens", [torch.Tensor.long, lambda t: t[None]]),
+        (case.batch, "ancestors", [lambda t: t[:, :1], lambda t: t[1:]]),
+        (case.batch, "max_query_len", [lambda _: 0]),
+        (case.params, "sinks", [lambda t: t[1:]]),
+        (case.params, "k_scale", [torch.Tensor.double, lambda t: t.repeat(2)]),
+        (case.params, "sliding_window", [lambda _: -1]),
+    ]:
+        right = getattr(owner, name)
+        for wrong in wrongs:
+            setattr(owner, name, wrong(right))
+            with pytest.raises(RuntimeError, match=rf"(^|, ){name} "):
+                gpu.attend(case, holder.out, holder.lse)
+        setattr(owner, name, right)
+    assert out.isnan().all()
+    case.params.k_scale = case.params.k_scale.view(1, 1)
+    gpu.check(case)
+
+
+def test_the_binding_names_a_wrong_argument_and_launches_nothing(run):
+    run(check_refusals)
+
+
+def self_test(gpu, shape):
+    attention.check_arguments = lambda *args: None  # it would refuse tensors on the CPU
+    return find_mismatch("cuda", shape, torch.device("cpu"))
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        AttentionShape(4, 1, 128, 128, False, HALVES[0], HALVES[0], 16, 20, True, 4096, 30.0),
+        AttentionShape(2, 1, 576, 512, True, HALVES[1], FP8[0], 64, 8),
+    ],
+    ids=["gqa", "mla"],
+)
+def test_the_start_up_self_test_passes(run, shape):
+    assert run(self_test, shape) is None
 
 
 def compile_and_compare(gpu):

@@ -6,7 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -45,22 +45,31 @@ def find_nvcc() -> Nvcc:
     return found[0]
 
 
-def build(archs: Iterable[int], flags: Sequence[str] = ()) -> Path:
+def build(archs: Iterable[int]) -> Path:
     """The cached library for `archs`, such as 90 for sm_90. Raises `BuildError`."""
     nvcc, folder = find_nvcc(), source_dir() / "cuda"
     torch_lib = Path(torch.__file__).parent / "lib"
     # The kernels use nothing newer than sm_80, so one PTX serves all. It is kept in the library
     # for the driver to compile, should a prebuilt one meet another chip.
-    code = ",".join([*(f"sm_{arch}" for arch in sorted(archs)), "compute_80"])
+    code = ",".join([*(f"sm_{arch}" for arch in sorted(set(archs))), "compute_80"])
     command = [
         str(nvcc.path),
         *("-O3", "-shared", "-Xcompiler=-fPIC,-fvisibility=hidden"),
-        *("-arch=compute_80", f"-code={code}", "-Xptxas=-v", *binding_flags(), *flags),
+        *("-arch=compute_80", f"-code={code}", "-Xptxas=-v", *binding_flags()),
         *(str(folder / name) for name in ("tree_attention.cu", "binding.cpp")),
         f"-L{nvcc.path.parents[1] / 'lib'}",  # pip's nvcc looks only in lib64, which it lacks
         *(f"-L{torch_lib}", "-ltorch_cpu", "-ltorch_cuda"),
     ]
     return build_library("tree_attention", command, sources(), key=nvcc.version)
+
+
+def parse_archs(text: str) -> tuple[int, ...]:
+    if text == "all":
+        return ARCHS
+    words = [word.strip() for word in text.split(",")]
+    if not all(word.isdecimal() and int(word) >= ARCHS[0] for word in words):
+        raise ValueError(f"got {text!r}; expected 'all', or a list from 80 up, such as '90,100'")
+    return tuple(map(int, words))
 
 
 def binding_flags() -> list[str]:

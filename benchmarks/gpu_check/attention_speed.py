@@ -1,0 +1,113 @@
+"""One layer of tree attention at batch 1, beside its floor and its peers."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from benchmarks.gpu_check.attention_checks import GQA_32_8, KIMI_TP8
+from benchmarks.gpu_check.peers import PEERS, Dense, MakeLayer
+from benchmarks.gpu_check.report import Report, one_line
+from benchmarks.gpu_check.rig import Rig
+from tests.ops.attention_cases import Case, make_case
+from vllm_ddtree.ops.attention import paged_attention
+from vllm_ddtree.ops.backend import Backend
+
+SHAPES: dict[str, dict[str, Any]] = {
+    "MLA 8 heads": {**KIMI_TP8, "block_size": 64},
+    "MLA 8 heads, fp8": {**KIMI_TP8, "block_size": 64, "cache_dtype": torch.float8_e4m3fn},
+    "GQA 32/8": GQA_32_8,
+}
+_MAX_LAYERS = 64
+
+
+def measure(rig: Rig, report: Report) -> None:
+    bytes_per_us, flops_per_us = _limits(rig)
+    peers = PEERS if rig.peers else {}
+    report.table(
+        f"Attention at batch 1 and a context of {rig.context}, in microseconds a layer",
+        *("Shape", "Nodes", "floor", *rig.attention_backends, *peers),
+        note=f"In brackets: times the floor, which is set by {bytes_per_us / 1e6:.2f} TB/s and "
+        f"{flops_per_us / 1e6:.0f} TFLOP/s as measured here. The goal is 1.5 at most. "
+        "Peers read an unpaged cache.",
+    )
+    excuses: dict[str, str] = {}
+    for name, options in SHAPES.items():
+        for nodes in rig.nodes:
+            case = make_case([(rig.context, nodes)], dtype=rig.dtype, device=rig.device, **options)
+            floor = max(_kv_bytes(case) / bytes_per_us, _flops(case) / flops_per_us)
+            times: dict[str, float] = {}
+            for backend in rig.attention_backends:
+                with report.guard(f"timing {name}, {nodes} nodes, {backend}"):
+                    times[backend] = _time(rig, case, partial(_our_layer, case, backend))
+            for peer, setups in peers.items():
+                try:
+                    times[peer] = _time_peer(rig, case, setups)
+                except Exception as error:
+                    excuses.setdefault(f"{peer}, {name}", one_line(error))
+            cells = (
+                f"{times[column]:.1f} ({times[column] / floor:.2f})" if column in times else "n/a"
+                for column in (*rig.attention_backends, *peers)
+            )
+            report.row(name, nodes, f"{floor:.1f}", *cells)
+    if excuses:
+        report.note("\n".join(f"- n/a for {what}: {why}" for what, why in excuses.items()))
+
+
+def _limits(rig: Rig) -> tuple[float, float]:
+    """Bytes and FLOPs a microsecond."""
+    side = rig.roofline_size
+    source = torch.randn(8, side, side, dtype=rig.dtype, device=rig.device)
+    target = torch.empty_like(source)
+    copy = rig.graph_microseconds(lambda: target.copy_(source))
+    product = rig.graph_microseconds(lambda: torch.mm(source[0], source[1].T, out=target[0]))
+    return 2 * source.nbytes / copy, 2 * side**3 / product
+
+
+def _kv_bytes(case: Case) -> int:
+    keys, values = case.key_cache[0, 0], case.value_cache[0, 0]
+    shared = keys.data_ptr() == values.data_ptr()
+    return sum(case.requests[0]) * (keys.nbytes + (0 if shared else values.nbytes))
+
+
+def _flops(case: Case) -> int:
+    nodes, heads, head_size = case.query.shape
+    return 2 * nodes * heads * sum(case.requests[0]) * (head_size + case.value_cache.shape[3])
+
+
+def _our_layer(case: Case, backend: Backend) -> Callable[[], torch.Tensor]:
+    storage = case.key_cache.untyped_storage().clone()
+    keys, values = (
+        cache.new_empty(0).set_(storage, cache.storage_offset(), cache.shape, cache.stride())
+        for cache in (case.key_cache, case.value_cache)
+    )
+    out, _ = case.outputs()
+
+    def layer() -> torch.Tensor:
+        paged_attention(case.query, keys, values, out, case.batch, case.params, backend=backend)
+        return out
+
+    return layer
+
+
+def _time(rig: Rig, case: Case, make_layer: MakeLayer) -> float:
+    """Checks the result first. Layers have their own caches, so none finds its keys in L2."""
+    count = min(max(4 * rig.l2_bytes() // _kv_bytes(case), 2), _MAX_LAYERS)
+    layers = [make_layer() for _ in range(count)]
+    case.assert_matches(layers[0]())
+    return rig.graph_microseconds(lambda: [layer() for layer in layers], calls=2) / count
+
+
+def _time_peer(rig: Rig, case: Case, setups: list[Callable[[Dense], MakeLayer]]) -> float:
+    if case.key_cache.dtype != case.query.dtype:
+        raise NotImplementedError("it is timed only with a 16-bit cache")
+    dense, times, errors = Dense.of(case), [], []
+    for setup in setups:
+        try:
+            times.append(_time(rig, case, setup(dense)))
+        except Exception as error:
+            errors.append(error.with_traceback(None))  # a traceback would keep its caches alive
+    if not times:
+        raise errors[0]
+    return min(times)

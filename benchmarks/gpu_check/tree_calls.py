@@ -1,0 +1,126 @@
+"""One step's calls to the tree ops and compaction, on made-up inputs."""
+
+import dataclasses
+import random
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from vllm_ddtree import tree as ops
+from vllm_ddtree.ops.backend import Backend
+from vllm_ddtree.ops.compaction import CacheTable, compact_kv
+from vllm_ddtree.tree.lookup import find_lookup
+
+_DEPTH = 7
+_ENTRY = (1, 576)  # Kimi's cache: one head of 576 16-bit numbers
+_BLOCK_SIZE = 64
+
+
+class Call:
+    def __init__(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        self.function, self.args, self.kwargs = function, args, kwargs
+
+    def __call__(self, backend: Backend) -> Any:
+        return self.function(*self.args, **self.kwargs, backend=backend)
+
+    def copy_to(self, device: str) -> "Call":
+        return Call(self.function, *(_copy(arg, device) for arg in self.args), **self.kwargs)
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, CacheTable):
+        yield from (cache for cache, _ in value.layers)
+    elif isinstance(value, tuple):
+        for item in value:
+            yield from tensors_in(item)
+    elif dataclasses.is_dataclass(value):
+        yield from tensors_in(tuple(getattr(value, f.name) for f in dataclasses.fields(value)))
+
+
+def _copy(value: Any, device: str) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.to(device, copy=True)
+    if isinstance(value, CacheTable):
+        caches, groups = zip(*value.layers, strict=True)
+        return CacheTable([_copy(cache, device) for cache in caches], groups)
+    if dataclasses.is_dataclass(value):
+        return type(value)(
+            *(_copy(getattr(value, f.name), device) for f in dataclasses.fields(value))
+        )
+    return value
+
+
+def step_calls(
+    num_reqs: int, nodes: int, vocab_size: int, num_layers: int, context: int, seed: int
+) -> dict[str, Call]:
+    """On the CPU. Each call's inputs come from the references of the calls before it."""
+    generator = torch.Generator().manual_seed(seed)
+    budget, num_rows, num_tokens = nodes - 1, num_reqs * _DEPTH, num_reqs * nodes
+    int32 = torch.int32
+
+    def randint(high: int, *shape: int, dtype: torch.dtype = torch.int64) -> torch.Tensor:
+        return torch.randint(high, shape, generator=generator, dtype=dtype)
+
+    slots = torch.randperm(num_reqs, generator=generator).to(int32)
+    starts = torch.arange(num_reqs + 1, dtype=int32) * nodes
+    batch = slots, starts, starts
+
+    # Peaked, as a drafter's are, so that trees are deep as well as wide.
+    logits = 8 * torch.randn(num_rows, vocab_size, generator=generator)
+    ones = torch.ones(num_rows)
+    noise = ops.Noise(randint(2**62, num_rows), randint(context, num_rows), ones, ones / 2)
+    top = Call(ops.top_candidates, logits, budget, None)
+    candidates = top("torch")
+
+    history = randint(4, num_reqs, context, dtype=int32)  # so few tokens that the text repeats
+    lengths = torch.full((num_reqs,), context, dtype=int32)
+    look = Call(
+        find_lookup, history, lengths, slots, torch.zeros(num_reqs), candidates, max_len=budget
+    )
+
+    tree = ops.DraftTree.empty(num_reqs, budget, "cpu")
+    lookup = ops.Lookup(randint(vocab_size, num_reqs, budget), torch.full((num_reqs, budget), 0.6))
+    spine_only = torch.zeros(num_reqs, dtype=torch.bool)
+    build = Call(ops.build_tree, tree, candidates, slots, spine_only, lookup, max_depth=budget)
+    unbuilt = build.copy_to("cpu")
+    build("torch")
+
+    inputs = randint(vocab_size, num_tokens, dtype=int32), randint(context, num_tokens)
+    masks = torch.zeros(num_tokens, budget // 32 + 1, dtype=int32), torch.zeros_like(inputs[0])
+    accept = Call(ops.accept, tree, _deep_picks(tree, slots, seed), *batch, num_tokens)
+    path = accept("torch")
+
+    shape = (-(-num_tokens // _BLOCK_SIZE), _BLOCK_SIZE, *_ENTRY)
+    caches = [randint(2**15, *shape, dtype=torch.int16) for _ in range(num_layers)]
+    table = CacheTable(caches, [0] * num_layers)
+    slot_mappings = torch.randperm(num_tokens, generator=generator)[None]
+    return {
+        "top_candidates": top,
+        "top_candidates with noise": Call(ops.top_candidates, logits, budget, noise),
+        "find_lookup": look,
+        "build_tree": unbuilt,
+        "lay_out": Call(ops.lay_out, tree, *batch, *inputs, *masks),
+        "accept": accept,
+        "retrace": Call(ops.retrace, tree, path.tokens, path.num_sampled, *batch, num_tokens),
+        "compact_kv": Call(
+            compact_kv, table, slot_mappings, starts, path.source_rows, path.num_sampled
+        ),
+    }
+
+
+def _deep_picks(tree: ops.DraftTree, slots: torch.Tensor, seed: int) -> torch.Tensor:
+    """Picks that lead each request to one of its deepest nodes, so compaction has work."""
+    rng = random.Random(seed)
+    picks = torch.zeros(len(slots), tree.budget + 1, dtype=torch.int64)
+    for req, slot in enumerate(slots.tolist()):
+        parents, depths = tree.parents[slot].tolist(), [0]
+        for parent in parents:
+            depths.append(depths[parent] + 1)
+        node = max(range(len(depths)), key=lambda index: (depths[index], rng.random()))
+        while node:
+            picks[req, parents[node - 1]] = tree.tokens[slot, node - 1]
+            node = parents[node - 1]
+    return picks.flatten()
