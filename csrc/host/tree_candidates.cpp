@@ -122,15 +122,22 @@ class Gumbel {
     }
   }
 
-  Floats operator()(Words tokens) const {
-    Words bits = absorb(state_, tokens) ^ 16;
-    bits = (bits ^ bits >> 16) * 0x85EBCA6B;
-    bits = (bits ^ bits >> 13) * 0xC2B2AE35;
-    bits ^= bits >> 16 ^ flip_;
-    // The draw is -log(-log(1 - u)). The largest come from a tiny u, which 1 - u would round away.
-    Split rest(uniform(~bits));
-    rest.fraction = rest.exponent == 0 ? -uniform(bits) : rest.fraction;
-    return -Split(-rest.log()).log();
+  // Turns vectors of tokens into their draws. One loop would wait on its own long chain.
+  void draw(Floats* values, int64_t count) const {
+    for (int64_t i = 0; i < count; ++i) {
+      Words bits = absorb(state_, Words(values[i])) ^ 16;
+      bits = (bits ^ bits >> 16) * 0x85EBCA6B;
+      bits = (bits ^ bits >> 13) * 0xC2B2AE35;
+      values[i] = Floats(bits ^ bits >> 16 ^ flip_);
+    }
+    // A draw is -log(-log(1 - u)). The largest come from a tiny u, which 1 - u would round away.
+    for (int64_t i = 0; i < count; ++i) {
+      const Words bits = Words(values[i]);
+      Split rest(uniform(~bits));
+      rest.fraction = rest.exponent == 0 ? -uniform(bits) : rest.fraction;
+      values[i] = -rest.log();
+    }
+    for (int64_t i = 0; i < count; ++i) values[i] = -Split(values[i]).log();
   }
 
  private:
@@ -166,33 +173,49 @@ struct Scratch {
   std::vector<Candidate> found;
 };
 
-template <bool kNoisy, typename Logit>
-void score_row(const Logit* logits, const Row row, Scratch& scratch) {
+inline Ints lane_numbers() {
   Ints lanes;
   for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+  return lanes;
+}
+
+// Calls `visit(column, count)` for each vector of a row. Only the last may be short.
+template <typename Visit>
+inline void for_each_vector(int64_t size, Visit visit) {
+  int64_t column = 0;
+  for (; column + kLanes <= size; column += kLanes) visit(column, kLanes);
+  if (column < size) visit(column, size - column);
+}
+
+void draw_noise(const Row row, Floats* out) {
+  Floats* next = out;
+  for_each_vector(row.size, [&](int64_t column, int count) __attribute__((always_inline)) {
+    const uint32_t first = row.token_offset + column;
+    *next++ = Floats(row.token_ids ? load(row.token_ids + column, count)
+                                   : Words(lane_numbers()) + first);
+  });
+  row.gumbel.draw(out, next - out);
+}
+
+template <typename Logit>
+void score_row(const Logit* logits, const Row row, Scratch& scratch) {
   Floats* out = scratch.scores.data();
   Floats* const maxima = scratch.maxima.data();
   const size_t num_maxima = scratch.maxima.size();
-  size_t group = 0;
+  const bool is_noisy = row.noise_weight != 0;
+  if (is_noisy) draw_noise(row, out);
 
-  auto step = [&](int64_t column, int count) __attribute__((always_inline)) {
+  size_t group = 0;
+  for_each_vector(row.size, [&](int64_t column, int count) __attribute__((always_inline)) {
     Floats scores = load(logits + column, count) * row.logit_weight;
-    if constexpr (kNoisy) {
-      const Words tokens = row.token_ids
-                               ? load(row.token_ids + column, count)
-                               : Words(lanes) + static_cast<uint32_t>(row.token_offset + column);
-      scores += row.gumbel(tokens) * row.noise_weight;
-    }
+    if (is_noisy) scores += *out * row.noise_weight;
     scores = larger(scores, splat(-INFINITY));
     scores = scores < FLT_MAX ? scores : splat(FLT_MAX);
-    if (count < kLanes) scores = lanes < count ? scores : splat(-INFINITY);
+    if (count < kLanes) scores = lane_numbers() < count ? scores : splat(-INFINITY);
     *out++ = scores;
     maxima[group] = larger(scores, maxima[group]);
     if (++group == num_maxima) group = 0;
-  };
-  int64_t column = 0;
-  for (; column + kLanes <= row.size; column += kLanes) step(column, kLanes);
-  if (column < row.size) step(column, row.size - column);
+  });
 }
 
 // Leaves the best k in `scratch.found`, and returns the logsumexp.
@@ -231,8 +254,9 @@ float select(const Row& row, int64_t k, Scratch& scratch) {
     }
   }
   const size_t count = std::min<size_t>(k, found.size());
-  std::partial_sort(found.begin(), found.begin() + count, found.end());
+  std::nth_element(found.begin(), found.begin() + count, found.end());
   found.resize(count);
+  std::sort(found.begin(), found.end());
   return top + std::log(total);
 }
 
@@ -240,11 +264,7 @@ template <typename Logit>
 float rank_row(const Logit* logits, const Row& row, int64_t k, Scratch& scratch) {
   scratch.scores.resize((row.size + kLanes - 1) / kLanes);
   scratch.maxima.assign(std::max<int64_t>(4, 2 * k / kLanes + 1), splat(-INFINITY));
-  if (row.noise_weight != 0) {
-    score_row<true>(logits, row, scratch);
-  } else {
-    score_row<false>(logits, row, scratch);
-  }
+  score_row(logits, row, scratch);
   return select(row, k, scratch);
 }
 

@@ -154,6 +154,7 @@ def test_spine_only_gives_the_first_choices_alone(backend, budget, max_depth, si
 
 
 @each_backend
+@pytest.mark.filterwarnings("ignore:divide by zero encountered in log")  # the interpreter's log(0)
 @pytest.mark.parametrize("weight", [0.0, 0.15, 0.8])
 @pytest.mark.parametrize("ranks", [(0, 0, 0), (0, 2, 1), (1, 0, 0), (29, 0, 3)], ids=str)
 def test_the_lookup_path_competes_for_the_budget(backend, ranks, weight):

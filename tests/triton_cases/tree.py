@@ -59,3 +59,8 @@ def launch_smallest():
 
 def launch_reduced_vocabulary():
     yield from steps(31, 32_000, torch.float16, extras=True, use_fp64=True, reduced=True)
+
+
+# In bytes. At these sizes the selection kernel, one program a row, spills a few registers.
+launch_largest.allowed_spill = {80: 256, 86: 256, 89: 256, 90: 64, 100: 96, 103: 96, 120: 96}
+launch_reduced_vocabulary.allowed_spill = {80: 16}

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 
-def kernel(aligned: tuple[str, ...] = ()) -> Callable[[Callable[..., None]], Any]:
+def jit_kernel(aligned: tuple[str, ...] = ()) -> Callable[[Callable[..., None]], Any]:
     """`triton.jit`, specialised only on constants, types and the `aligned` arguments.
 
     Sizes and the addresses of slices change from step to step, and must not start a compiler.

@@ -11,7 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
-from vllm_ddtree.tree.jit import kernel, power_of_two, require_dense
+from vllm_ddtree.tree.jit import jit_kernel, power_of_two, require_dense
 from vllm_ddtree.tree.structs import Candidates, DraftTree, Lookup, Origin
 
 # An offer is the best child that a node has not yet added, packed so that the least wins a tie:
@@ -89,7 +89,7 @@ def _load_candidates(
     return tl.where((token >= 0) & (cost == cost), tl.maximum(cost, 0.0), float("inf")), token
 
 
-@kernel()
+@jit_kernel()
 def _list_kernel(
     costs: tl.tensor,
     labels: tl.tensor,
@@ -156,7 +156,7 @@ def _add(bits: tl.tensor, cost: tl.tensor) -> tl.tensor:
     return total.to(tl.int32, bitcast=True) & 0x7FFFFFFF  # a NaN must sort last, whatever its sign
 
 
-@kernel()
+@jit_kernel()
 def _grow_kernel(
     costs: tl.tensor,
     labels: tl.tensor,
@@ -188,7 +188,7 @@ def _grow_kernel(
     offer_costs = tl.where(lane == 0, _add(node_costs, tl.load(costs + at)), _NEVER)
 
     cost = tl.min(offer_costs)
-    node = tl.zeros([], tl.int32)
+    node = 0
     while (node < budget) & (cost < _NEVER):
         offer = tl.min(tl.where(offer_costs == cost, offers, 0x7FFFFFFF))
         depth, parent = offer >> _DEPTH, (offer >> _PARENT) & _FIELD

@@ -18,10 +18,12 @@ from vllm_ddtree.tree.candidates.triton_select import (
     store_sorted,
     unpack,
 )
-from vllm_ddtree.tree.jit import kernel, power_of_two, require_dense
+from vllm_ddtree.tree.jit import jit_kernel, power_of_two, require_dense
 from vllm_ddtree.tree.structs import Candidates, Noise
 
 _SCAN_COLUMNS = 4096
+# Fixed for a model. Where they are multiples of 16, loads are 16 bytes wide.
+_ALIGNED = ("logits", "logits_stride", "vocab_size")
 _FLOAT_MAX = tl.constexpr(torch.finfo(torch.float32).max)
 
 
@@ -107,8 +109,7 @@ def _logsumexp(scores: tl.tensor) -> tl.tensor:
     return top + tl.log(tl.maximum(total, 1.0))
 
 
-# Knowing these three to be multiples of 16 lets the loads be wide.
-@kernel(aligned=("logits", "logits_stride", "vocab_size"))
+@jit_kernel(aligned=_ALIGNED)
 def _scan_kernel(
     logits: tl.tensor,
     logits_stride: tl.tensor,
@@ -150,7 +151,7 @@ def _scan_kernel(
     tl.store(log_totals + row * (COLUMNS // SCAN_COLUMNS) + scan, _logsumexp(scores))
 
 
-@kernel(aligned=("logits", "logits_stride", "vocab_size"))
+@jit_kernel(aligned=_ALIGNED)
 def _select_kernel(
     logits: tl.tensor,
     logits_stride: tl.tensor,

@@ -3,7 +3,7 @@
 import torch
 import triton.language as tl
 
-from vllm_ddtree.tree.jit import kernel, power_of_two, require_dense
+from vllm_ddtree.tree.jit import jit_kernel, power_of_two, require_dense
 from vllm_ddtree.tree.structs import DraftTree
 
 
@@ -26,7 +26,7 @@ def lay_out(
     )
 
 
-@kernel()
+@jit_kernel()
 def _layout_kernel(
     tree_tokens: tl.tensor,
     tree_parents: tl.tensor,

@@ -3,7 +3,7 @@
 import torch
 import triton.language as tl
 
-from vllm_ddtree.tree.jit import kernel, power_of_two, require_dense
+from vllm_ddtree.tree.jit import jit_kernel, power_of_two, require_dense
 from vllm_ddtree.tree.structs import Accepted, DraftTree, Origin
 
 _NUM_ORIGINS = tl.constexpr(len(Origin))
@@ -42,7 +42,7 @@ def walk(
     return out
 
 
-@kernel()
+@jit_kernel()
 def _walk_kernel(
     tree_tokens: tl.tensor,
     tree_parents: tl.tensor,
