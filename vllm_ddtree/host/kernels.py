@@ -12,8 +12,11 @@ from importlib import import_module
 from operator import itemgetter
 from typing import Any
 
+from vllm.v1.sample.ops import topk_topp_sampler
+
 from vllm_ddtree.host import sampling
 from vllm_ddtree.ops import native
+from vllm_ddtree.ops.backend import Backend
 
 _RUNNER = "vllm.v1.worker.gpu"
 
@@ -205,11 +208,15 @@ def stand_ins() -> dict[str, Any]:
     return found
 
 
-def install() -> None:
+def install(backend: Backend) -> None:
     """Rebind each original wherever it was imported.
 
     vLLM's `register_kernels` would inspect every attribute of every module, which takes seconds.
     """
+    if backend != "cpp":
+        # The interpreter cannot run the top-k kernel; this selects vLLM's torch form.
+        topk_topp_sampler.HAS_TRITON = False
+        return
     by_name = {name.rpartition(".")[2]: stand_in for name, stand_in in stand_ins().items()}
     for module_name, module in list(sys.modules.items()):
         if module_name.startswith(("vllm.", "vllm_ddtree.")):

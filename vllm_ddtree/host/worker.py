@@ -31,8 +31,7 @@ class HostWorker(Worker):
         process.keep_freed_memory()
         buffer_utils.is_uva_available = lambda: True  # the device's memory is the host's
         custom_ops.register()
-        if host_backend() == "cpp":
-            kernels.install()
+        kernels.install(host_backend())
         if self.model_config.is_moe:
             import vllm_ddtree.host.moe  # noqa: F401
         if self.compilation_config.mode == CompilationMode.NONE:
