@@ -105,6 +105,7 @@ def paged_attention(
             BLOCK_N=tile.keys,
             num_warps=tile.num_warps,
             num_stages=tile.num_stages,
+            maxnreg=255,  # Left to itself, ptxas spills to reach a round register count.
         )
 
     def merge(rows_per_part: int, grid: _Grid, num_splits: int, partials: _Pair) -> None:

@@ -114,9 +114,10 @@ def attention_kernel(
     ancestors += first_token.to(tl.int64) * ancestors_stride
     if WINDOW:
         depth = _depth(ancestors, ancestors_stride, num_words, node)
-        start = tl.maximum(start, prefix_len + tl.min(depth) - WINDOW + 1)
-        # A node's index is at least its depth, so this bound holds for trees too.
-        first_node = tl.maximum(tl.min(depth) - WINDOW + 1, 0) // 32 * 32
+        # Not `tl.min(depth)`: a reduction in a loop's bounds stops its loads being vectorised.
+        oldest = tl.where(num_words > 0, 0, first_row // GROUP) - WINDOW + 1
+        start = tl.maximum(start, prefix_len + oldest)
+        first_node = tl.maximum(oldest, 0) // 32 * 32
 
     pages = block_table + req * table_stride
     keys = (key_cache + kv_head * key_head_stride, key_block_stride, key_slot_stride)
