@@ -1,0 +1,71 @@
+"""The `vllm-ddtree` command.
+
+A subcommand is a module with `add_arguments(parser)` and `run(args) -> exit code`. It imports
+neither torch nor vLLM at the top, so that help and mistakes in arguments show at once.
+"""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import NoReturn
+
+from vllm_ddtree.cli.errors import CommandError, one_line
+
+# Each is the module of that name in this package.
+COMMANDS = {
+    "demo": "answer a prompt with a small model, show its trees, and race plain vLLM",
+    "bench": "measure plain vLLM, dflash and ddtree on your own prompts",
+    "tune": "find the budget that pays on your model, prompts and machine",
+}
+DEBUG_VARIABLE = "DDTREE_TRACEBACK"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise CommandError(f"{message} (see {self.prog} --help)")
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib.metadata import version
+
+        print(f"vllm-ddtree {version('vllm-ddtree')} (vLLM {version('vllm')})")
+        parser.exit()
+
+
+def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
+    parser = _Parser(prog="vllm-ddtree", description="Exact tree speculative decoding for vLLM.")
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the versions and exit")
+    parser.set_defaults(run=lambda _: parser.print_help() or 0)
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary)
+        if name in argv[:1]:
+            module = import_module(f"{__package__}.{name}")
+            command.description = module.__doc__
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    try:
+        args = _parser(argv).parse_args(argv)
+        return args.run(args)
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        # Python would complain again as it flushes on exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except Exception as error:
+        if os.environ.get(DEBUG_VARIABLE):
+            raise
+        message = one_line(error)
+        if not isinstance(error, CommandError | OSError):
+            message = f"{type(error).__name__}: {message} ({DEBUG_VARIABLE}=1 shows where)"
+        print(f"vllm-ddtree: error: {message}", file=sys.stderr)
+        return 2

@@ -1,0 +1,129 @@
+"""The arguments that several commands share."""
+
+import argparse
+import json
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from vllm_ddtree.cli.builtin_prompts import PROMPTS
+from vllm_ddtree.cli.display import notice
+from vllm_ddtree.cli.errors import CommandError
+from vllm_ddtree.cli.prompts import read_prompts
+from vllm_ddtree.cli.workload import Prompt, evenly_spaced
+
+DEMO_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEMO_DRAFTER = str(Path(__file__).parent.parent / "demo_drafter")
+
+
+def positive(text: str) -> int:
+    if not text.strip().isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"expected a whole number above 0, not {text!r}")
+    return int(text)
+
+
+def temperature(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 <= value <= 2:
+        raise argparse.ArgumentTypeError(f"expected a number from 0 to 2, not {text!r}")
+    return value
+
+
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"this is not JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError(f'expected an object like {{"name": 1}}, not {text!r}')
+    return value
+
+
+def new_file(text: str) -> Path:
+    """Checked now, so that a long run does not end with nowhere to write."""
+    path = Path(text).expanduser()
+    if path.is_dir():
+        raise argparse.ArgumentTypeError(f"{path} is a folder; name a file")
+    if not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"there is no folder {path.parent}")
+    if not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise argparse.ArgumentTypeError(f"{path} cannot be written")
+    return path
+
+
+def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("engine").add_argument
+    add("--model", help=f"the target: a folder or a hub name (default: {DEMO_TARGET})")
+    add("--drafter", help="its DFlash drafter (default: the one that ships for the default model)")
+    add("--dtype", default="auto", help="as in vLLM (default: auto)")
+    add("--max-model-len", type=positive, metavar="N", help="as in vLLM")
+    add("--tensor-parallel-size", "-tp", type=positive, metavar="N", help="as in vLLM")
+    add("--trust-remote-code", action="store_true", default=None, help="as in vLLM")
+    add(
+        "--engine-args",
+        type=json_object,
+        default={},
+        metavar="JSON",
+        help="any other arguments of vLLM's LLM, such as '{\"enforce_eager\": true}'",
+    )
+
+
+def models(args: argparse.Namespace) -> tuple[str, str]:
+    """The target and its drafter."""
+    model = args.model or DEMO_TARGET
+    if args.drafter is None and model != DEMO_TARGET:
+        raise CommandError(f"pass --drafter, with a DFlash drafter that was trained for {model}")
+    return _located(model, "--model"), _located(args.drafter or DEMO_DRAFTER, "--drafter")
+
+
+def _located(name: str, flag: str) -> str:
+    path = Path(name).expanduser()
+    if path.exists():
+        return str(path.resolve())
+    if name.startswith(("/", ".", "~")):
+        raise CommandError(f"{flag} is {name}, but there is no such folder")
+    return name
+
+
+def engine_arguments(args: argparse.Namespace, **defaults: Any) -> dict[str, Any]:
+    """The arguments of `LLM`, but for the speculative config."""
+    extra = {name.lstrip("-").replace("-", "_"): value for name, value in args.engine_args.items()}
+    for name in ("model", "speculative_config"):
+        if name in extra:
+            raise CommandError(f"--engine-args cannot hold {name}, which the command sets; drop it")
+    names = ("dtype", "max_model_len", "tensor_parallel_size", "trust_remote_code")
+    typed = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+    return {"model": models(args)[0], **defaults, **typed, **extra}
+
+
+def add_prompt_arguments(parser: argparse.ArgumentParser) -> Any:
+    """Returns the group, for the command's own arguments about its load."""
+    group = parser.add_argument_group("workload")
+    add = group.add_argument
+    add("--prompts", metavar="FILE", help="text, JSON Lines, JSON or CSV (default: a few built in)")
+    add("--field", metavar="NAME", help="the key or column that holds the prompt, if it is unusual")
+    add(
+        "--num-prompts",
+        type=positive,
+        default=64,
+        metavar="N",
+        help="take at most this many, evenly spaced (default: 64)",
+    )
+    add("--raw", action="store_true", help="send plain prompts without the chat template")
+    add("--max-tokens", type=positive, default=128, metavar="N", help="an answer (default: 128)")
+    return group
+
+
+def prompts(args: argparse.Namespace) -> list[Prompt]:
+    if args.prompts is None:
+        if args.field is not None:
+            raise CommandError("--field names a part of a prompt file; pass --prompts too")
+        return evenly_spaced(PROMPTS, args.num_prompts)
+    found = read_prompts(Path(args.prompts).expanduser(), args.field)
+    if len(found) > args.num_prompts:
+        notice(f"Using {args.num_prompts} of {len(found)} prompts; --num-prompts sets how many.")
+    return evenly_spaced(found, args.num_prompts)
