@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from statistics import median, median_low
 
 # The share of time that trying one rival width may lose.
-_PROBE_SHARE = 0.003
+_PROBE_SHARE = 0.002
 # A close rival is tried this often, in steps, once its cost is well known.
 _MIN_PROBE_GAP = 40
 # A probe is compared with this many steps at the usual width.
@@ -21,17 +21,22 @@ _BASELINE_STEPS = 3
 _COST_MEMORY = 7
 # A rival must be this much faster to take over.
 _MARGIN = 1.005
+# A width this close to the best speed has its neighbours tried.
+_NEARLY = 0.88
 # Acceptance is averaged over about this many steps.
-_ACCEPTANCE_MEMORY = 400
+_ACCEPTANCE_MEMORY = 200
 # Without evidence, doubling a tree is taken to gain this share of what the last doubling did.
 _DIMINISHING = 0.7
+# That guess counts as much as this many tokens seen.
+_GUESS_TOKENS = 48.0
 # The rows of a first step, before anything is known.
 _START_TOKENS = 32
 
 
 def ladder(budget: int) -> list[int]:
-    """The widths to choose from: no draft, then 2, 4, 8... rows a request, then the budget."""
-    return [(1 << bits) - 1 for bits in range(budget.bit_length())] + [budget]
+    """The widths to choose from: 1, 2, 4, 6, 8, 12, 16, 24... rows a request, then the budget."""
+    rows = [1, 2, *(base << bits for bits in range(1, budget.bit_length()) for base in (2, 3))]
+    return [count - 1 for count in rows if count <= budget] + [budget]
 
 
 class _Acceptance:
@@ -56,13 +61,13 @@ class _Acceptance:
             below += added[index]
 
     def tokens(self) -> list[float]:
-        tokens, guess, weight = [1.0], 0.5, 1.0
+        tokens, gain_by_doubling, weight = [1.0], 0.5, 1.0
         for index in range(1, len(self._widths)):
+            doublings = math.log2((self._widths[index] + 1) / (self._widths[index - 1] + 1))
+            guess = gain_by_doubling * doublings
             gain = (self._added[index] + weight * guess) / (self._below[index] + weight)
             tokens.append(tokens[-1] * (1 + gain))
-            if index + 1 < len(self._widths):
-                doublings = math.log2((self._widths[index + 1] + 1) / (self._widths[index] + 1))
-                guess, weight = gain * _DIMINISHING * doublings, 32.0
+            gain_by_doubling, weight = gain / doublings * _DIMINISHING**doublings, _GUESS_TOKENS
         return tokens
 
 
@@ -106,10 +111,18 @@ class _Load:
         return median(alike) if alike else None
 
     def _rivals(self, rates: dict[int, float], top: int) -> list[int]:
-        """Drafting has a fixed cost, so no draft is a rival however wide the best tree is."""
+        """The best tree, no draft, and the neighbours of every width that is nearly as good.
+
+        Speed has more than one peak: drafting has a fixed cost, kernels work in tiles, and a wide
+        step of a MoE has already read most experts.
+        """
         tree = max((rung for rung in rates if rung), key=rates.__getitem__, default=1)
-        rungs = (tree, tree - 1, tree + 1, 0)
-        return [rung for rung in rungs if rung <= top and rung != self.rung]
+        rivals = {tree, 0}
+        for rung, rate in rates.items():
+            for beside in (rung - 1, rung + 1) if rung else ():
+                if rate >= _NEARLY * rates[self.rung if beside in rates else tree]:
+                    rivals.add(beside)
+        return sorted(rung for rung in rivals if rung <= top and rung != self.rung)
 
     def _is_due(self, rival: int, rates: dict[int, float]) -> bool:
         waited = self._steps - self._last_tried.get(rival, -_MIN_PROBE_GAP)

@@ -1,0 +1,41 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest
+INSTALLED := $(VENV)/.installed
+
+.PHONY: install demo test test-fast test-distributed test-extended lint gpu-check
+
+install: $(INSTALLED)
+
+# uv resolves vLLM's dependencies in seconds. Without bytecode, each import of vLLM takes a minute.
+$(INSTALLED): pyproject.toml setup.py
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	test -x $(BIN)/uv || { $(BIN)/python -m ensurepip && $(BIN)/python -m pip install --quiet uv; }
+	$(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --editable '.[dev]'
+	touch $@
+
+demo: install
+	$(BIN)/vllm-ddtree demo
+
+test: install
+	$(PYTEST) -m 'not distributed and not extended'
+
+test-fast: install
+	$(PYTEST) -m 'not slow and not distributed and not extended'
+
+test-distributed: install
+	$(PYTEST) -m distributed
+
+test-extended: install
+	$(PYTEST) -m 'extended and not distributed'
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Installs nothing: the kernel half needs only torch and Triton, in whichever Python has them.
+gpu-check:
+	$(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check
