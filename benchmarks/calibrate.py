@@ -115,6 +115,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add = parser.add_argument
     add("command", choices=["fit", "evaluate"])
     add("prompts", type=Path, help='a folder of JSON Lines files, each line with a "prompt"')
+    add("--files", help="a pattern for the files to read, in place of the command's own")
     add("--target", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     add("--drafter", type=Path, default=Path(vllm_ddtree.__file__).parent / "demo_drafter")
     add("--count", type=int, default=80, help="prompts from each file (default 80)")
@@ -125,7 +126,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
     if min(args.count, args.max_new_tokens - 1, *args.budgets) < 1 or min(args.temperatures) < 0:
         parser.error("counts and budgets start at 1, new tokens at 2 and temperatures at 0")
-    pattern = "train-*.jsonl" if args.command == "fit" else "eval-*.jsonl"
+    pattern = args.files or ("train-*.jsonl" if args.command == "fit" else "eval-*.jsonl")
     if not (paths := sorted(args.prompts.glob(pattern))):
         parser.error(f"{args.prompts} has no file named {pattern}")
     try:

@@ -11,6 +11,9 @@ from vllm_ddtree.tree.lookup.constants import COEFFICIENTS, Coefficients
 from vllm_ddtree.tree.lookup.reference import steps
 
 _BUDGET = 15
+# The likelihood does not see that a weight is taken from the side branches, which a drafter
+# underrates when the target is greedy. Acceptance on the training prompts peaks at this discount.
+_DISCOUNT, _DISCOUNT_PER_DEGREE = 0.5, -0.3
 
 
 def fit_error_scale(answers: Sequence[Drafts]) -> tuple[float, ...]:
@@ -61,7 +64,10 @@ def fit_lookup(answers: Sequence[Drafts]) -> Coefficients:
         miss = ((features @ -coefficients).sigmoid() * (1 - q)).clamp(1e-6, 1 - 1e-6)
         return -torch.where(hits, 1 - miss, miss).log().mean()
 
-    return Coefficients(*_minimise(loss, len(COEFFICIENTS)).tolist())
+    fitted = Coefficients(*_minimise(loss, len(COEFFICIENTS)).tolist())
+    return fitted._replace(
+        bias=fitted.bias - _DISCOUNT, temperature=fitted.temperature - _DISCOUNT_PER_DEGREE
+    )
 
 
 def _minimise(loss: Callable[[torch.Tensor], torch.Tensor], size: int) -> torch.Tensor:

@@ -7,8 +7,8 @@
 namespace {
 
 // As in vllm_ddtree/tree/lookup/constants.py.
-constexpr int kSources = 8, kWindow = 16, kLookahead = 3, kCandidates = 8, kFeatures = 10;
-constexpr float kFloor = 0.15f, kMinReach = 0.002f, kMaxWeight = 0.995f;
+constexpr int kSources = 8, kWindow = 16, kLookahead = 3, kCandidates = 8, kFeatures = 11;
+constexpr float kFreeVotes = 16.f, kFloor = 0.05f, kMinReach = 0.002f, kMaxWeight = 0.995f;
 
 constexpr int kChunk = 256;  // positions scored at a time
 
@@ -109,9 +109,12 @@ void write_path(const int32_t *text, int32_t root, float temperature, const Draf
       int32_t total = 0;
       for (int j = 0; j < count; ++j) total += tokens[j] == tokens[i] ? votes[j] : 0;
       const float probability = drafts.probability_of(depth, tokens[i]);
-      const float scaled = total * (probability + kFloor);
-      if (scaled > most) most = scaled, token = tokens[i], q = probability;
+      const float merit = (total + kFreeVotes) * (probability + kFloor);
+      if (merit > most) most = merit, token = tokens[i], q = probability;
     }
+    const float confidence = depth < drafts.depth ? drafts.probability(depth, 0) : 0.f;
+    if (kFreeVotes * (confidence + kFloor) > most)
+      token = drafts.tokens[depth * drafts.k], q = confidence;
 
     int32_t votes_for = 0, votes_against = 0, run = 0, agreeing = 0;
     for (int i = 0; i < count; ++i) {
@@ -126,10 +129,11 @@ void write_path(const int32_t *text, int32_t root, float temperature, const Draf
         std::log(1.f + votes_for),
         std::log(1.f + votes_against),
         std::log(1.f + run),
+        run == kWindow ? 1.f : 0.f,
         std::log(1.f + agreeing),
         q,
         std::log(1.f + 100.f * q),
-        depth < drafts.depth ? drafts.probability(depth, 0) : 0.f,
+        confidence,
         1.f / (depth + 1),
         temperature,
     };

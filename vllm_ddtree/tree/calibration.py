@@ -10,7 +10,10 @@ weights are cautious: they lie between the best ones and ignoring the noise.
 import torch
 
 # s = base + per_depth * depth + per_degree * temperature; fitted by benchmarks/calibrate.py.
-ERROR_SCALE = (1.25, 0.36, 0.0)
+ERROR_SCALE = (0.98, 0.40, 0.30)
+# Hotter picks reward a wider tree, so scores are divided by 1 + this * temperature. On the training
+# prompts, acceptance is level from 0.1 to 0.25.
+_FLATTENING = 0.12
 
 
 def noise_weights(
@@ -20,4 +23,5 @@ def noise_weights(
     """Weights of the drafter's logits and of the noise; exactly (1, 0) at temperature 0."""
     base, per_depth, per_degree = ERROR_SCALE
     error = (per_degree * temperature).add_(depth, alpha=per_depth).add_(base)
-    return torch.ones_like(temperature), temperature / error
+    logit_weights = (_FLATTENING * temperature).add_(1).reciprocal_()
+    return logit_weights, (temperature * logit_weights).div_(error)

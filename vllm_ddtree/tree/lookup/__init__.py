@@ -23,8 +23,9 @@ def find_lookup(
 
     A source is an earlier position that resembles the root: the tokens up to it are like those up
     to the root, or the tokens after it are the drafter's first choices. The best few sources vote
-    on each token of the path. One that loses a vote goes on with less say, so a copy can resume
-    after a changed name or number. One that reaches the root starts over, as periodic text does.
+    on each token of the path, and the drafter's first choice stands too. A source that loses a vote
+    goes on with less say, so a copy can resume after a changed name or number. One that reaches
+    the root starts over, as periodic text does.
     """
     num_reqs, num_rows = idx_mapping.shape[0], candidates.scores.shape[0]
     if max_len < 1:

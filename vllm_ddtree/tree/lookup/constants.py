@@ -6,7 +6,9 @@ NUM_SOURCES = 8  # places in the context that vote on the path
 WINDOW = 16  # tokens compared before a source, and the longest run that counts
 LOOKAHEAD = 3  # tokens after a source that are compared with the drafter's first choices
 NUM_CANDIDATES = 8  # later ones count as probability 0, so that weights do not vary with k
-FLOOR = 0.15  # added to the drafter's probability when it scales a token's votes
+# The token with the largest (votes + FREE_VOTES) * (drafter's probability + FLOOR) wins.
+FREE_VOTES = 16
+FLOOR = 0.05
 MIN_REACH = 0.002  # a path ends once it is less likely than this; no budget would take more
 MAX_WEIGHT = 0.995
 
@@ -18,6 +20,7 @@ class Coefficients(NamedTuple):
     votes_for: float  # log(1 + votes)
     votes_against: float  # log(1 + votes for other tokens)
     run: float  # log(1 + the longest run among its sources)
+    full_run: float  # 1 if that run fills the window
     agreeing: float  # log(1 + its sources that have a run)
     probability: float  # the drafter's for this token, q
     log_probability: float  # log(1 + 100 q)
@@ -27,4 +30,4 @@ class Coefficients(NamedTuple):
 
 
 # Fitted by benchmarks/calibrate.py.
-COEFFICIENTS = Coefficients(-1.0, 0.3, -0.5, 0.9, 0.4, 2.0, 0.5, -2.3, -0.5, -0.5)
+COEFFICIENTS = Coefficients(-1.68, 0.14, -0.39, 0.98, 0.63, 0.57, 0.95, 0.52, -1.95, -0.61, -0.42)

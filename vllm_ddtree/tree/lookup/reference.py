@@ -61,22 +61,28 @@ def steps(
     sources, valid, run, likeness = _find_sources(text, roots, drafted[:, :, 0])
     periods = (roots - sources).clamp(min=1)
     for depth in count():
-        tokens = text.gather(1, (sources + 1 + depth % periods).where(valid, 0)).long()
-        known = probabilities[:, min(depth, drafted.shape[1] - 1)] * (depth < drafted.shape[1])
-        is_drafted = tokens[:, :, None] == drafted[:, min(depth, drafted.shape[1] - 1), None]
-        q = (is_drafted * known[:, None]).sum(2)
-
+        tokens = text.gather(1, (sources + 1 + depth % periods).where(valid, 0))
+        tokens = tokens.long().where(valid, -1)
+        row = min(depth, drafted.shape[1] - 1)
+        known = probabilities[:, row] * (row == depth)
         votes = ((4 * run + 1) << (likeness >> 5)) * valid
-        totals = ((tokens[:, :, None] == tokens[:, None]) * votes[:, None]).sum(2)
-        winner = (totals * (q + c.FLOOR)).argmax(1, keepdim=True)  # ties go to the better source
-        token, q = tokens.gather(1, winner), q.gather(1, winner)[:, 0]
+
+        # Ties go to the better source, and last to the drafter.
+        options = torch.cat([tokens, drafted[:, row, :1]], 1)[:, :, None]
+        q = ((options == drafted[:, row, None]) * known[:, None]).sum(2)
+        totals = ((options == tokens[:, None]) * votes[:, None]).sum(2)
+        merits = (totals + c.FREE_VOTES) * (q + c.FLOOR)
+        winner = merits.argmax(1, keepdim=True)
+        token, q = options[:, :, 0].gather(1, winner), q.gather(1, winner)[:, 0]
         agrees = (tokens == token) & valid
+        longest = (run * agrees).amax(1).float()
 
         features = [
             torch.ones_like(q),
             (votes * agrees).sum(1).float().log1p(),
             (votes * ~agrees).sum(1).float().log1p(),
-            (run * agrees).amax(1).float().log1p(),
+            longest.log1p(),
+            (longest == c.WINDOW).float(),
             (run * agrees > 0).sum(1).float().log1p(),
             q,
             (100 * q).log1p(),

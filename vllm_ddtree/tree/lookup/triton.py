@@ -15,6 +15,7 @@ _SOURCES = tl.constexpr(constants.NUM_SOURCES)
 _WINDOW = tl.constexpr(constants.WINDOW)
 _LOOKAHEAD = tl.constexpr(constants.LOOKAHEAD)
 _CANDIDATES = tl.constexpr(constants.NUM_CANDIDATES)
+_FREE_VOTES = tl.constexpr(constants.FREE_VOTES)
 _FLOOR = tl.constexpr(constants.FLOOR)
 _MIN_REACH = tl.constexpr(constants.MIN_REACH)
 _MAX_WEIGHT = tl.constexpr(constants.MAX_WEIGHT)
@@ -176,8 +177,12 @@ def _follow_kernel(
 
         votes = tl.where(valid, (4 * run + 1) << (likeness >> 5), 0)
         totals = tl.sum(tl.where(tokens[:, None] == tokens[None, :], votes[None, :], 0), 1)
-        wins = order == tl.argmax(totals * (qs + _FLOOR), 0, tie_break_left=True)
+        merits = (totals + _FREE_VOTES) * (qs + _FLOOR)
+        wins = order == tl.argmax(merits, 0, tie_break_left=True)
         token, q = tl.sum(tl.where(wins, tokens, 0), 0), tl.sum(tl.where(wins, qs, 0.0), 0)
+        confidence = tl.max(known, 0)
+        if _FREE_VOTES * (confidence + _FLOOR) > tl.max(merits, 0):
+            token, q = tl.load(drafted + row * k).to(tl.int32), confidence
         agrees = (tokens == token) & valid
         runs = tl.where(agrees, run, 0)
 
@@ -186,12 +191,13 @@ def _follow_kernel(
             + COEFFICIENTS[1] * tl.log(1.0 + tl.sum(tl.where(agrees, votes, 0), 0))
             + COEFFICIENTS[2] * tl.log(1.0 + tl.sum(tl.where(agrees, 0, votes), 0))
             + COEFFICIENTS[3] * tl.log(1.0 + tl.max(runs, 0))
-            + COEFFICIENTS[4] * tl.log(1.0 + tl.sum(tl.minimum(runs, 1), 0))
-            + COEFFICIENTS[5] * q
-            + COEFFICIENTS[6] * tl.log(1.0 + 100.0 * q)
-            + COEFFICIENTS[7] * tl.max(known, 0)
-            + COEFFICIENTS[8] / (depth + 1.0)
-            + COEFFICIENTS[9] * temperature
+            + COEFFICIENTS[4] * (tl.max(runs, 0) == _WINDOW).to(tl.float32)
+            + COEFFICIENTS[5] * tl.log(1.0 + tl.sum(tl.minimum(runs, 1), 0))
+            + COEFFICIENTS[6] * q
+            + COEFFICIENTS[7] * tl.log(1.0 + 100.0 * q)
+            + COEFFICIENTS[8] * confidence
+            + COEFFICIENTS[9] / (depth + 1.0)
+            + COEFFICIENTS[10] * temperature
         )
         weight = tl.minimum(1.0 / (1.0 + tl.exp(-logit)), _MAX_WEIGHT)
         reach = tl.where(token >= 0, reach * (weight + (1.0 - weight) * q), 0.0)
