@@ -75,6 +75,7 @@ class HostPlatform(Platform):
         name = selected_backend.name if selected_backend else "CUSTOM"
         if selected_backend and name == "TRITON_ATTN":
             path = selected_backend.get_path()
+            process.answer_capability_queries()
         elif name == "CUSTOM" and attn_selector_config.use_mla:
             path = "vllm_ddtree.host.mla.HostMLABackend"
         elif name == "CUSTOM":

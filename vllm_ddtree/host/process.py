@@ -40,6 +40,16 @@ def _interpret_triton_library() -> None:
 
 
 @cache
+def answer_capability_queries() -> None:
+    """vLLM's Triton attention asks CUDA about its tensors' device, only to size a launch."""
+    ask_cuda = torch.cuda.get_device_capability
+    cpu = torch.device("cpu")
+    torch.cuda.get_device_capability = lambda device=None: (
+        (9, 0) if device == cpu else ask_cuda(device)
+    )
+
+
+@cache
 def make_fork_safe() -> None:
     """A child that inherits GNU OpenMP's thread pool hangs, so end the pool before each fork."""
     try:

@@ -4,6 +4,7 @@
 import vllm.v1.worker.cpu.shm  # noqa: F401
 
 # isort: split
+import gc
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -45,6 +46,7 @@ class HostWorker(Worker):
             current_platform.dist_backend,
         )
         set_random_seed(self.model_config.seed)
+        gc.freeze()  # loading collects garbage several times, and need not walk every import
         self._init_workspace_and_model_runner()
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
