@@ -15,7 +15,7 @@ _TEMPERATURES = (0.0, 0.0, 0.0, 0.7)  # batches take turns
 
 def plan_batches(prompt_sets: Sequence[Sequence[list[int]]], size: int) -> list[list[list[int]]]:
     """Batches of like length, to pad little. The sets take turns, so a short run sees them all."""
-    ranked = []
+    ranked: list[tuple[int, list[list[int]]]] = []
     for prompts in prompt_sets:
         ordered = sorted(prompts, key=len)
         batches = [ordered[start : start + size] for start in range(0, len(ordered), size)]
