@@ -20,13 +20,8 @@ if current_platform.device_type == "cpu":
     import vllm.model_executor.models.transformers
     import vllm.v1.engine.core
 
-# isort: split
-import gc
-
 import vllm.compilation.backends
 import vllm.entrypoints.common.cli_args
-
-gc.freeze()  # or each engine's collections would walk, and so copy, all of the above
 
 # vLLM collects garbage several times as it starts, which would walk and copy all of these modules.
 gc.freeze()
