@@ -16,6 +16,7 @@ from vllm_ddtree.cli.errors import CommandError, one_line
 # Each is the module of that name in this package.
 COMMANDS = {
     "demo": "answer a prompt with a small model, show its trees, and race plain vLLM",
+    "check": "say whether a drafter fits a target, and print the launch line",
     "bench": "measure plain vLLM, dflash and ddtree on your own prompts",
     "tune": "find the budget that pays on your model, prompts and machine",
 }

@@ -1,5 +1,6 @@
 """Imported once by the process that host engines are forked from. Nothing here starts a thread."""
 
+import gc
 import os
 from contextlib import suppress
 from importlib import import_module
@@ -11,6 +12,8 @@ _MODULES = (
     "vllm_ddtree.spec_decode.scheduler",
     "vllm.model_executor.models.qwen3_dflash",
     "vllm.v1.engine.core",
+    "vllm.compilation.backends",
+    "vllm.entrypoints.common.cli_args",
 )
 
 
@@ -25,6 +28,8 @@ def _preload() -> None:
         current_platform.register_triton_kernel_overrides()
         for name in _MODULES:
             import_module(name)
+    # vLLM collects garbage several times as it starts, which would walk and copy all of these.
+    gc.freeze()
 
 
 _preload()

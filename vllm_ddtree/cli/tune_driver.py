@@ -17,7 +17,7 @@ _FULL_ENOUGH = 0.85
 
 
 def timed_widths(llm: Any, concurrency: int) -> list[int]:
-    """The widths whose cost is that of an engine with such a budget: on a GPU, those with graphs."""
+    """The widths that cost what they would as a budget: on a GPU, only those with graphs."""
     from vllm.platforms import current_platform
 
     from vllm_ddtree.spec_decode.graphs import max_step_tokens

@@ -30,7 +30,7 @@ _STARTS_AS_JSON = re.compile(r'\s*(\{\s*"|\[\s*["{\[])')
 def read_prompts(path: Path, field: str | None = None) -> list[Prompt]:
     """`field` names the key or column that holds the prompt."""
     try:
-        text = _decode(path.read_bytes())
+        text = _unfenced(_decode(path.read_bytes()))
         guess = formats.read_json if _STARTS_AS_JSON.match(text) else formats.read_lines
         prompts = list(_READERS.get(path.suffix.lower(), guess)(text, field))
     except OSError as error:
@@ -41,6 +41,12 @@ def read_prompts(path: Path, field: str | None = None) -> list[Prompt]:
     if not prompts:
         raise CommandError(f"{path} holds no prompts")
     return prompts
+
+
+def _unfenced(text: str) -> str:
+    """Without a Markdown fence round all of it, as in a copy from a chat. No line moves."""
+    found = re.fullmatch(r"(\s*)```\w* *(\n.*\n)```\s*", text, re.DOTALL)
+    return found[1] + found[2] if found else text
 
 
 def _decode(data: bytes) -> str:
@@ -61,7 +67,7 @@ def _decode(data: bytes) -> str:
     text = re.sub(r"\r\n?", "\n", text).replace("\ufeff", "").rstrip("\x1a\0")
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
-        raise Unreadable("this is not text; save the file as UTF-8", line)
+        raise Unreadable("this holds a NUL character; remove it, or save the file as UTF-8", line)
     return text
 
 

@@ -1,0 +1,247 @@
+"""The figures of docs/performance.md, as medians of alternating rounds.
+
+    python -m benchmarks.speed [FOLDER] --json speed.json
+
+FOLDER holds prompt sets: `eval-*.jsonl` are reported, and `train-*.jsonl` pick each family's best
+length or budget in a first pass. Without it, the built-in prompts serve.
+"""
+
+import argparse
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import zip_longest
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from benchmarks.contest import Contest, Record, Score, log, write_random_drafter
+from vllm_ddtree.cli import driver, options, variants
+from vllm_ddtree.cli.builtin_prompts import PROMPTS, WARM_UP_PROMPTS
+from vllm_ddtree.cli.errors import CommandError
+from vllm_ddtree.cli.machine import choose_platform
+from vllm_ddtree.cli.prompts import read_prompts
+from vllm_ddtree.cli.workload import Prompt, Run, Workload, evenly_spaced
+
+SUITES = ("greedy", "sampled", "load", "overhead")
+# Before a variant's name, this gives it a drafter that knows nothing.
+RANDOM = "random-"
+_FIRST_PASS_PROMPTS = 6
+_FEW_PROMPTS = 3
+_SMALL_KV_BYTES, _LOAD_KV_BYTES = 2**27, 3 * 2**28
+_OWN_PARTS = ("build", "walk", "compaction")
+
+
+def read_sets(folder: Path | None, prefix: str, own: Sequence[Prompt]) -> dict[str, list[Prompt]]:
+    files = sorted(folder.glob(f"{prefix}*.jsonl")) if folder else []
+    if folder and not files and prefix == "eval-":
+        raise CommandError(f"{folder} holds no eval-*.jsonl")
+    found = {file.stem.removeprefix(prefix): read_prompts(file) for file in files}
+    return found or {"built-in": list(own)}
+
+
+def mixed(sets: Mapping[str, Sequence[Prompt]], count: int) -> list[Prompt]:
+    """`count` prompts, from each set in turn."""
+    samples = [evenly_spaced(prompts, -(-count // len(sets))) for prompts in sets.values()]
+    return [prompt for turn in zip_longest(*samples) for prompt in turn if prompt][:count]
+
+
+def step_ms(run: Run) -> float:
+    decoding = sum(reply.seconds - reply.first_token_seconds for reply in run.replies)
+    return 1000 * decoding / (run.steps or 1)
+
+
+class Suites:
+    def __init__(self, args: argparse.Namespace, contest: Contest, scratch: Path) -> None:
+        self.args, self.contest, self.scratch = args, contest, scratch
+        self.eval = read_sets(args.folder, "eval-", PROMPTS)
+        self.train = read_sets(args.folder, "train-", WARM_UP_PROMPTS)
+        self.drafter = options.models(args)[1]
+        self.dflash = [f"dflash-{length}" for length in args.lengths]
+        self.under_load = ["plain", *self.dflash, "ddtree", f"{RANDOM}ddtree", *args.also]
+        self.record = Record(args.json, {"command": sys.argv[1:]})
+
+    def arguments(self, name: str) -> dict[str, Any]:
+        drafter = self.drafter
+        if name.startswith(RANDOM):
+            if not any(self.scratch.iterdir()):
+                write_random_drafter(Path(drafter), self.scratch)
+            drafter = str(self.scratch)
+        config = variants.expand(name.removeprefix(RANDOM), drafter)[0].speculative_config
+        is_loaded = "load" in self.args.suites and name in self.under_load
+        arguments = options.engine_arguments(
+            self.args,
+            max_model_len=2048,
+            max_num_seqs=max(self.args.concurrency),
+            kv_cache_memory_bytes=_LOAD_KV_BYTES if is_loaded else _SMALL_KV_BYTES,
+        )
+        return arguments | {"speculative_config": config}
+
+    def start(self, names: Sequence[str]) -> None:
+        # Those that a later suite needs stay.
+        self.contest.keep_only([*names, *self.under_load, "fixed-15"])
+        self.contest.start({name: self.arguments(name) for name in names})
+        if "device" not in self.record.data:
+            self.announce(names[0])
+
+    def announce(self, name: str) -> None:
+        setting = self.contest.engines[name].call(driver.describe)
+        self.record.data |= setting
+        print(
+            f"{options.models(self.args)[0]} on {setting['device']}, {setting['dtype']}. Speeds "
+            f"include prefill, and are medians of {self.args.rounds} alternating rounds."
+        )
+
+    def race(
+        self, title: str, families: Sequence[Sequence[str]], loads: Mapping[str, Workload]
+    ) -> None:
+        """Only the fastest of each family in the first pass plays the rounds."""
+        log(title)
+        names = [name for family in families for name in family]
+        self.start(names)
+        load = next(iter(loads.values()))
+        prompts = mixed(self.train, max(_FIRST_PASS_PROMPTS, load.concurrency))
+        trial = self.contest.first_pass(names, replace(load, prompts=prompts))
+        self.record.table(
+            f"{title}: first pass, on other prompts",
+            [["Engine", "Tokens/s", "Tokens a step"]]
+            + [[name, f"{r.speed:.1f}", f"{r.acceptance or 1:.2f}"] for name, r in trial.items()],
+        )
+        best = [max(family, key=lambda name: trial[name].speed) for family in families]
+        scores = self.contest.play(best, loads, self.args.rounds)
+        self.report(title, scores, next(name for name in best if name in self.dflash))
+
+    def report(self, title: str, scores: Mapping[str, Score], dflash: str) -> None:
+        plain = scores["plain"]
+        ratios = ["Over plain", f"Over {dflash}"]
+        rows = [["Engine", "Tokens/s", "Range", *ratios, "Tokens a step", "Same answers"]]
+        for name, score in scores.items():
+            speeds = score.speeds()
+            row = [name, f"{median(speeds):.1f}", f"{min(speeds):.1f} to {max(speeds):.1f}"]
+            row += [f"{score.over(plain):.2f}", f"{score.over(scores[dflash]):.2f}"]
+            rows.append([*row, f"{score.acceptance():.2f}", score.same_answers(plain)])
+        self.record.table(title, rows, {name: score.as_json() for name, score in scores.items()})
+        if len(plain.runs) > 1:
+            rows = [["Engine", *plain.runs]]
+            for name, score in scores.items():
+                cells = (
+                    f"{score.over(plain, key):.2f} / {score.over(scores[dflash], key):.2f} / "
+                    f"{score.acceptance(key):.2f}"
+                    for key in plain.runs
+                )
+                rows.append([name, *cells])
+            self.record.table(f"{title}, by set: over plain / over {dflash} / tokens a step", rows)
+
+    def by_set(self, count: int, temperature: float) -> dict[str, Workload]:
+        return {
+            name: Workload(evenly_spaced(prompts, count), 1, temperature, self.args.max_tokens)
+            for name, prompts in self.eval.items()
+        }
+
+    def greedy(self) -> None:
+        families = [["plain"], ["plain-again"], self.dflash]
+        families += [[f"fixed-{budget}" for budget in self.args.budgets], ["ddtree"], ["no-lookup"]]
+        families += [[f"ngram-{length}" for length in self.args.ngram_lengths]]
+        families += [[name] for name in self.args.also]
+        count = self.args.per_set
+        title = f"Batch 1, greedy ({count} prompts a set, {self.args.max_tokens} new tokens)"
+        self.race(title, families, self.by_set(count, 0.0))
+
+    def sampled(self) -> None:
+        families = [["plain"], self.dflash, ["ddtree"], *([name] for name in self.args.also)]
+        count = self.args.sampled_per_set
+        title = f"Batch 1, temperature 1 ({count} prompts a set, {self.args.max_tokens} new tokens)"
+        self.race(title, families, self.by_set(count, 1.0))
+
+        self.start(["fixed-15"])
+        few = Workload(mixed(self.eval, _FEW_PROMPTS), max_tokens=self.args.max_tokens // 2)
+        loads = {"greedy": few, "sampled": replace(few, temperature=1.0)}
+        self.contest.first_pass(["fixed-15"], loads["sampled"].warm_up())
+        runs = self.contest.play(["fixed-15"], loads, self.args.rounds)["fixed-15"].runs
+        greedy, sampled = ([step_ms(run) for run in runs[key]] for key in loads)
+        ratio = median(slow / fast for slow, fast in zip(sampled, greedy, strict=True))
+        rows = [["Greedy, ms", "Temperature 1, ms", "Ratio"]]
+        rows += [[f"{median(greedy):.2f}", f"{median(sampled):.2f}", f"{ratio:.3f}"]]
+        self.record.table("A step with a tree of 15", rows, {"greedy": greedy, "sampled": sampled})
+
+    def load(self) -> None:
+        others = ["ddtree", f"{RANDOM}ddtree", *self.args.also]
+        families = [["plain"], self.dflash, *([name] for name in others)]
+        tokens = self.args.load_tokens
+        for concurrency in self.args.concurrency:
+            count = max(_FEW_PROMPTS, concurrency, min(2 * concurrency, 16))
+            workload = Workload(mixed(self.eval, count), concurrency, max_tokens=tokens)
+            title = f"Concurrency {concurrency}, greedy ({count} requests, {tokens} new tokens)"
+            self.race(title, families, {"mixed": workload})
+
+    def overhead(self) -> None:
+        """Lookup is on, since it is our own work too."""
+        config = variants.speculative_config("ddtree", 15, self.drafter)
+        config["speculator_options"] = {"budget_policy": "fixed"}
+        changes = {"dtype": "float32", "speculative_config": config}
+        self.contest.start({"float32": self.arguments("fixed-15") | changes})
+        if "device" not in self.record.data:
+            self.announce("float32")
+        workload = Workload(mixed(self.eval, _FEW_PROMPTS), max_tokens=self.args.max_tokens // 2)
+        self.contest.first_pass(["float32"], workload.warm_up())
+        engine = self.contest.engines["float32"]
+        rounds = [engine.call(driver.time_parts, workload) for _ in range(self.args.rounds)]
+        groups = {part: [part] for part in rounds[0]} | {"Our own work": list(_OWN_PARTS)}
+        rows = [["Part", "ms", "Share"]]
+        for name, parts in groups.items():
+            times = [sum(step[part] for part in parts) for step in rounds]
+            share = median(ms / sum(step.values()) for ms, step in zip(times, rounds, strict=True))
+            rows.append([name, f"{median(times):.3f}", f"{share:.1%}"])
+        self.record.table("A float32 step with a tree of 15 and lookup", rows, rounds)
+
+
+def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("folder", nargs="?", type=Path)
+    parser.add_argument("--suites", nargs="+", choices=SUITES, default=SUITES)
+    parser.add_argument("--json", type=options.new_file, metavar="FILE", help="write here too")
+    also = f"more variants of `vllm-ddtree bench`, or {RANDOM}no-lookup"
+    parser.add_argument("--also", nargs="+", default=[], metavar="VARIANT", help=also)
+    for flag, default, meaning in (
+        ("--rounds", 5, "rounds"),
+        ("--per-set", 8, "prompts a set when greedy"),
+        ("--sampled-per-set", 4, "prompts a set when sampled"),
+        ("--max-tokens", 128, "new tokens at batch 1"),
+        ("--load-tokens", 64, "new tokens under load"),
+        ("--concurrency", [1, 4, 16, 64], "loads"),
+        ("--lengths", [1, 3, 5, 7], "lengths of dflash"),
+        ("--budgets", [7, 15, 31], "fixed budgets"),
+        ("--ngram-lengths", [3, 7], "lengths of n-gram drafts"),
+    ):
+        parser.add_argument(
+            flag,
+            type=options.positive,
+            nargs="+" if isinstance(default, list) else None,
+            default=default,
+            metavar="N",
+            help=f"{meaning} (default: {default})",
+        )
+    options.add_engine_arguments(parser)
+    return parser.parse_args(argv)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args, contest = parse_arguments(argv), Contest()
+    try:
+        choose_platform()
+        with tempfile.TemporaryDirectory(prefix="random-drafter-") as scratch:
+            suites = Suites(args, contest, Path(scratch))
+            for suite in args.suites:
+                getattr(suites, suite)()
+        log("done")
+    except CommandError as error:
+        sys.exit(f"error: {error}")
+    finally:
+        contest.keep_only([])
+
+
+if __name__ == "__main__":
+    main()

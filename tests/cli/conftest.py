@@ -1,0 +1,64 @@
+import json
+import multiprocessing.forkserver
+from dataclasses import dataclass
+
+import pytest
+
+from vllm_ddtree.cli.main import main
+
+
+@dataclass
+class Outcome:
+    code: int
+    out: str
+    err: str
+
+    def json(self):
+        assert self.code == 0, self.err
+        return json.loads(self.out)
+
+    def error(self):
+        """The one line of a refusal. Progress may come before it."""
+        lines = self.err.splitlines()
+        assert (self.code, self.out) == (2, "")
+        assert lines[-1].startswith("vllm-ddtree: error: ")
+        assert "Traceback" not in self.err and "DDTREE_TRACEBACK" not in self.err
+        return lines[-1]
+
+
+@pytest.fixture
+def command(capsys):
+    def run(*argv):
+        code = main([str(word) for word in argv])
+        return Outcome(code, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def pair():
+    """The miniatures. Commands fork their engines from the same warm process as other tests."""
+    from tests import engines
+    from tests.miniatures import qwen
+
+    engines.warm_context()
+    multiprocessing.forkserver.ensure_running()
+    return qwen.miniature()
+
+
+@pytest.fixture(scope="session")
+def engine_arguments(pair):
+    return {
+        "model": str(pair.target),
+        "dtype": "float32",
+        "max_model_len": 512,
+        "kv_cache_memory_bytes": 2**25,
+    }
+
+
+@pytest.fixture(scope="session")
+def engine_flags(pair):
+    return [
+        *("--model", pair.target, "--drafter", pair.drafter, "--dtype", "float32"),
+        *("--max-model-len", 512, "--engine-args", json.dumps({"kv_cache_memory_bytes": 2**25})),
+    ]
