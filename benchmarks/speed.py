@@ -59,7 +59,8 @@ class Suites:
         self.train = read_sets(args.folder, "train-", WARM_UP_PROMPTS)
         self.drafter = options.models(args)[1]
         self.dflash = [f"dflash-{length}" for length in args.lengths]
-        self.under_load = ["plain", *self.dflash, "ddtree", f"{RANDOM}ddtree", *args.also]
+        self.rivals = ["ddtree", *(RANDOM + name for name in args.random), *args.also]
+        self.under_load = ["plain", *self.dflash, *self.rivals]
         self.record = Record(args.json, {"command": sys.argv[1:]})
 
     def arguments(self, name: str) -> dict[str, Any]:
@@ -166,8 +167,7 @@ class Suites:
         self.record.table("A step with a tree of 15", rows, {"greedy": greedy, "sampled": sampled})
 
     def load(self) -> None:
-        others = ["ddtree", f"{RANDOM}ddtree", *self.args.also]
-        families = [["plain"], self.dflash, *([name] for name in others)]
+        families = [["plain"], self.dflash, *([name] for name in self.rivals)]
         tokens = self.args.load_tokens
         for concurrency in self.args.concurrency:
             count = max(_FEW_PROMPTS, concurrency, min(2 * concurrency, 16))
@@ -203,8 +203,12 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("folder", nargs="?", type=Path)
     parser.add_argument("--suites", nargs="+", choices=SUITES, default=SUITES)
     parser.add_argument("--json", type=options.new_file, metavar="FILE", help="write here too")
-    also = f"more variants of `vllm-ddtree bench`, or {RANDOM}no-lookup"
-    parser.add_argument("--also", nargs="+", default=[], metavar="VARIANT", help=also)
+    # Lookup gains even with a random drafter, so only no-lookup shows what such a drafter costs.
+    for flag, names, meaning in (
+        ("--also", [], "more variants, named as in `vllm-ddtree bench`"),
+        ("--random", ["ddtree", "no-lookup"], "variants to run under load with a random drafter"),
+    ):
+        parser.add_argument(flag, nargs="*", default=names, metavar="VARIANT", help=meaning)
     for flag, default, meaning in (
         ("--rounds", 5, "rounds"),
         ("--per-set", 8, "prompts a set when greedy"),
