@@ -44,13 +44,14 @@ def load_strictly(
     towers = {name: getattr(model, name) for name in _VISION}
     towers = {name: t for name, t in towers.items() if not isinstance(t, StageMissingLayer)}
     vision = {f"{name}.{key}" for name, t in towers.items() for key, _ in t.named_parameters()}
+    rename = model.hf_to_vllm_mapper.map_name
     seen: set[str] = set()
     loading: str | None = None
 
     def checked() -> Iterator[tuple[str, torch.Tensor]]:
         nonlocal loading
         for stored_name, tensor in weights:
-            name = model.hf_to_vllm_mapper.map_name(stored_name)
+            name = stored_name if stored_name in shapes else rename(stored_name)
             root = name.partition(".")[0]
             if name in shapes:
                 _check_tensor(stored_name, tensor, shapes[name])

@@ -379,10 +379,18 @@ class Kimi:
 def write(folder, int4=True):
     kimi = write_configs(folder, MINIATURE, int4)
     tensors = _random_tensors([*text_shapes(MINIATURE), *vision_shapes(MINIATURE)], seed=0)
+    drafter = _random_tensors(drafter_shapes(MINIATURE), seed=1)
+    # Blunt attention would average a long context, and the answer would settle into a loop.
+    for name in tensors:
+        if "q_b_proj" in name:
+            tensors[name] *= 1.5
+        elif "o_proj" in name:
+            tensors[name] *= 0.5
+    drafter["norm.weight"][1:] *= 0.5  # an unsure drafter grows wide trees
     if int4:
         _pack_experts(tensors)
     save_file(tensors, kimi.target / "model.safetensors")
-    save_file(_random_tensors(drafter_shapes(MINIATURE), 1), kimi.drafter / "model.safetensors")
+    save_file(drafter, kimi.drafter / "model.safetensors")
     return kimi
 
 
@@ -392,6 +400,10 @@ def _scratch():
 
 
 @cache
+def _written(int4):
+    return write(Path(_scratch().name) / ("int4" if int4 else "plain"), int4)
+
+
 def miniature(int4=True):
     """The miniature, written once a process."""
-    return write(Path(_scratch().name) / ("int4" if int4 else "plain"), int4)
+    return _written(int4)
