@@ -39,7 +39,8 @@ def launch_mla_fp8():
     yield from serve(num_heads=8, block_size=64, cache_dtype=FP8, **MLA)
 
 
-launch_gqa.allowed_spill = {120: 64}  # outside the loops over keys
+# A few words, in one tile size on this chip.
+launch_gqa.allowed_spill = launch_gqa_with_every_option.allowed_spill = {120: 64}
 # Hopper's 64-row tile keeps half of all registers for the accumulator, and spills a little.
 launch_mla.allowed_spill = {90: 256}
 launch_mla_fp8.allowed_spill = {90: 512}
