@@ -28,16 +28,19 @@ class Compactor:
         self._table: CacheTable | None = None
         self._bound: torch.Tensor | None = None
 
-    def __call__(
-        self, accepted: Accepted, slot_mappings: torch.Tensor, query_start_loc: torch.Tensor
-    ) -> None:
-        if not self._layers:
-            return
-        # vLLM binds the caches anew, all at once, when it grows them after warm-up.
-        if self._table is None or self._layers[0].kv_cache is not self._bound:
+    def follow_caches(self) -> None:
+        """vLLM may bind the caches anew, all at once. Catching up waits for the device."""
+        if self._layers and self._layers[0].kv_cache is not self._bound:
             self._bound = self._layers[0].kv_cache
             caches = [by_token(layer.kv_cache) for layer in self._layers]
             self._table = CacheTable(caches, self._groups)
+
+    def __call__(
+        self, accepted: Accepted, slot_mappings: torch.Tensor, query_start_loc: torch.Tensor
+    ) -> None:
+        self.follow_caches()
+        if self._table is None:
+            return
         compact_kv(
             self._table,
             slot_mappings,

@@ -2,54 +2,69 @@
 
 from typing import TYPE_CHECKING
 
+from vllm.logger import init_logger
+
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+    from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor, CudaGraphManager
+    from vllm.v1.worker.gpu.input_batch import InputBatch
+
+logger = init_logger(f"vllm.{__name__}")
 
 # Past about a thousand rows a step is bound by compute, where trees lose and launches are hidden.
 _MIN_GRAPH_TOKENS = 1024
 _MIN_GRAPH_TREES = 8
-_MAX_GRAPH_REQS = 512
 # A padded request costs a whole tree, so small batches get finer steps than vLLM's.
-_REQUEST_SIZES = (
-    1,
-    2,
-    3,
-    4,
-    5,
-    6,
-    8,
-    10,
-    12,
-    16,
-    20,
-    24,
-    *range(32, 128, 16),
-    *range(128, 513, 32),
-)
+_FEW_REQUESTS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, *range(32, 128, 16))
+_REMEDIES = {
+    "uneven_trees": (
+        "its trees differed in size, as when max_num_batched_tokens or max_model_len cuts one short"
+    ),
+    "uncaptured_batch": (
+        "none was captured for so many rows; raise max_decode_cudagraph_capture_tokens in the "
+        "compilation config, or lower num_speculative_tokens"
+    ),
+}
 
 
 def widen_capture_sizes(config: "VllmConfig") -> None:
-    """Raise vLLM's default ceiling for decode graphs, unless the user set any size."""
+    """Give every width graphs up to the user's ceiling, or else to one that suits trees."""
     from vllm.platforms import current_platform
 
-    compilation = config.compilation_config
-    typed = (
-        compilation.cudagraph_capture_sizes,
-        compilation.max_cudagraph_capture_size,
-        compilation.decode_cudagraph_capture_request_sizes,
-        compilation.max_decode_cudagraph_capture_requests,
-    )
-    if config.model_config.enforce_eager or any(size is not None for size in typed):
+    compilation, max_num_reqs = config.compilation_config, config.scheduler_config.max_num_seqs
+    lists = compilation.cudagraph_capture_sizes, compilation.decode_cudagraph_capture_request_sizes
+    if config.model_config.enforce_eager or lists != (None, None):
         return
-    most = min(config.scheduler_config.max_num_seqs, _MAX_GRAPH_REQS)
-    sizes = [size for size in _REQUEST_SIZES if size < most]
-    compilation.decode_cudagraph_capture_request_sizes = [*sizes, most]
+    defaults = current_platform.get_cudagraph_capture_defaults(config)
+    ceiling = max(
+        _MIN_GRAPH_TOKENS,
+        _MIN_GRAPH_TREES * (config.num_speculative_tokens + 1),
+        defaults.max_decode_tokens or 0,
+    )
+    prefill_ceiling = None
+    if compilation.max_cudagraph_capture_size:
+        # From this setting vLLM would derive request counts that fit the widest trees alone.
+        ceiling = prefill_ceiling = compilation.max_cudagraph_capture_size
+        compilation.max_cudagraph_capture_size = None
+    elif defaults.max_prefill_tokens is None:
+        # The drafter's graphs end where the target's do, and its block may be wider than a tree.
+        block = config.speculative_config.speculator_config.num_query_tokens
+        if block > 2 * (config.num_speculative_tokens + 1):
+            prefill_ceiling = min(max_num_reqs * block, defaults.legacy_max_tokens)
     if compilation.max_decode_cudagraph_capture_tokens is None:
-        compilation.max_decode_cudagraph_capture_tokens = max(
-            _MIN_GRAPH_TOKENS,
-            _MIN_GRAPH_TREES * (config.num_speculative_tokens + 1),
-            current_platform.get_cudagraph_capture_defaults(config).max_decode_tokens or 0,
-        )
+        compilation.max_decode_cudagraph_capture_tokens = ceiling
+    if (
+        compilation.max_prefill_cudagraph_capture_tokens is None
+        and compilation.prefill_cudagraph_capture_token_sizes is None
+    ):
+        compilation.max_prefill_cudagraph_capture_tokens = prefill_ceiling
+
+    most = compilation.max_decode_cudagraph_capture_requests
+    if most is None:
+        most = defaults.max_decode_requests or defaults.legacy_max_tokens
+    if most := min(most, max_num_reqs):
+        sizes = [size for size in (*_FEW_REQUESTS, *range(128, most, 32)) if size < most]
+        compilation.decode_cudagraph_capture_request_sizes = [*sizes, most]
 
 
 def max_step_tokens(config: "VllmConfig") -> int:
@@ -59,3 +74,17 @@ def max_step_tokens(config: "VllmConfig") -> int:
     scheduler = config.scheduler_config
     most = scheduler.max_num_scheduled_tokens or scheduler.max_num_batched_tokens
     return min(most, decode_cudagraph_capture_max_tokens(config.compilation_config) or most)
+
+
+def find_fallbacks(
+    manager: "CudaGraphManager", chosen: "BatchExecutionDescriptor", batch: "InputBatch"
+) -> list[str]:
+    """Why a step of trees has no full graph, though some were captured. A prefill never has one."""
+    if not manager.graphs or chosen in manager.graphs:
+        return []
+    if batch.has_prefill or not batch.num_draft_tokens:
+        return []
+    rows = batch.num_scheduled_tokens
+    reason = "uncaptured_batch" if rows.min() == rows.max() else "uneven_trees"
+    logger.warning_once("A ddtree step ran without a full CUDA graph: %s.", _REMEDIES[reason])
+    return [reason]

@@ -10,14 +10,10 @@ from vllm.v1.worker.gpu.input_batch import InputBatch, get_num_sampled_and_rejec
 from vllm.v1.worker.gpu.metrics.logits import get_num_nans
 from vllm.v1.worker.gpu.sample.output import SamplerOutput, SamplingMaskTensors
 from vllm.v1.worker.gpu.sample.sampler import Sampler
-from vllm.v1.worker.gpu.spec_decode.rejection_sampler import (
-    RejectionSampler,
-    _iter_request_chunks,
-    get_max_chunk_logits,
-)
+from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 
 from vllm_ddtree.spec_decode.layout import TreeLayout, query_start_loc
-from vllm_ddtree.spec_decode.sampling.picker import Picker
+from vllm_ddtree.spec_decode.sampling.picker import Picker, aligned, request_chunks
 from vllm_ddtree.tree import Accepted, DraftTree, accept
 
 
@@ -74,36 +70,38 @@ class TreeScorer(RejectionSampler):
         logits_rows = torch.arange(len(logits), device=logits.device) + shifts
         most_kept = int(sampler.sampling_states.top_k.np[batch.idx_mapping_np].max())
         logprobs, masks = [], []
-        for first, end in _iter_request_chunks(starts, get_max_chunk_logits(logits.shape[1])):
+        for first, end in request_chunks(starts, logits.shape[1]):
             reqs, rows = slice(first, end), slice(starts[first], starts[end])
             cu_num_logits = batch.cu_num_logits[first : end + 1] - int(rows.start)
+            row_slots = aligned(batch.expanded_idx_mapping[rows])
+            num_sampled = aligned(accepted.num_sampled[reqs])
             processed = raw = logits[logits_rows[rows]]
             if wants_processed or sampler.return_sampling_mask:
                 processed = sampler.apply_sampling_params(
                     raw,
-                    batch.expanded_idx_mapping[rows],
-                    batch.idx_mapping[reqs],
+                    row_slots,
+                    aligned(batch.idx_mapping[reqs]),
                     batch.idx_mapping_np[reqs],
                     batch.positions[batch.logits_indices[rows]],
                     batch.input_ids[input_rows[rows]],
-                    batch.expanded_local_pos[rows],
+                    aligned(batch.expanded_local_pos[rows]),
                     batch.seq_lens_cpu_upper_bound.numpy()[reqs],
                 )
             if dims is not None:
                 chunk = self._get_logprobs_tensors(
-                    accepted.tokens[reqs],
-                    accepted.num_sampled[reqs],
+                    aligned(accepted.tokens[reqs]),
+                    num_sampled,
                     processed if wants_processed else raw,
                     cu_num_logits,
                     starts[first : end + 1] - rows.start,
-                    batch.expanded_idx_mapping[rows],
+                    row_slots,
                     dims,
                 )
                 logprobs.append(chunk)
             if sampler.return_sampling_mask:
                 width = accepted.tokens.shape[1]
                 chunk = SamplingMaskTensors.from_logits(
-                    processed, cu_num_logits, accepted.num_sampled[reqs], most_kept, width
+                    processed, cu_num_logits, num_sampled, most_kept, width
                 )
                 masks.append(chunk)
         return (

@@ -15,6 +15,11 @@ class TreeWorker(Worker):
             return super()._make_model_runner()
         return TreeRunner(self.vllm_config, self.device)
 
+    def extend_kv_cache(self, num_blocks: int) -> None:
+        super().extend_kv_cache(num_blocks)
+        if isinstance(self.model_runner, TreeRunner):
+            self.model_runner.compactor.follow_caches()
+
     def ddtree_trace(self, on: bool) -> list[dict[str, Any]]:
         """Start or stop tracing, and return the `TracedStep`s since the last call.
 

@@ -68,6 +68,9 @@ class TreeBuilder:
         self._stock.__init__(
             kv_cache_spec, layer_names, without_speculation(vllm_config), device, **kwargs
         )
+        if hasattr(self, "_num_speculative_tokens"):
+            # At 0 FlashInfer takes the host's lengths for exact, but they count rejected nodes.
+            self._num_speculative_tokens = vllm_config.num_speculative_tokens
         self._max_width = vllm_config.num_speculative_tokens + 1
         layer = vllm_config.compilation_config.static_forward_context[layer_names[0]]
         shape = layer.impl.tree_shape(
@@ -119,7 +122,10 @@ class TreeBuilder:
 
 
 def _skip(common: CommonAttentionMetadata, num_reqs: int, num_tokens: int) -> Any:
-    """The batch without its first requests."""
+    """The batch without its first requests.
+
+    What kernels read is copied, because Triton would compile anew for an unaligned slice.
+    """
 
     def tail(values: Any, start: int) -> Any:
         return None if values is None else values[start:]
@@ -128,11 +134,11 @@ def _skip(common: CommonAttentionMetadata, num_reqs: int, num_tokens: int) -> An
     return common.replace(
         query_start_loc=common.query_start_loc[num_reqs:] - num_tokens,
         query_start_loc_cpu=starts,
-        seq_lens=common.seq_lens[num_reqs:],
+        seq_lens=common.seq_lens[num_reqs:].clone(),
         seq_lens_cpu_upper_bound=tail(common.seq_lens_cpu_upper_bound, num_reqs),
         num_reqs=common.num_reqs - num_reqs,
         num_actual_tokens=common.num_actual_tokens - num_tokens,
-        block_table_tensor=common.block_table_tensor[num_reqs:],
+        block_table_tensor=common.block_table_tensor[num_reqs:].clone(),
         slot_mapping=common.slot_mapping[num_tokens:],
         positions=tail(common.positions, num_tokens),
         is_prefilling=tail(common.is_prefilling, num_reqs),

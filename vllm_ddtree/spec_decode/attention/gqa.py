@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from vllm_ddtree.ops.attention import AttentionParams, paged_attention
+from vllm_ddtree.ops.attention import AttentionParams
 from vllm_ddtree.ops.attention.inputs import AttentionShape
+from vllm_ddtree.ops.attention.layer import LayerAttention
 from vllm_ddtree.spec_decode.attention.builder import TreeRows
 from vllm_ddtree.spec_decode.attention.views import fp8_dtype, readable
 
@@ -15,6 +16,7 @@ class GQATreeImpl:
     """Mixed in ahead of the stock implementation."""
 
     scale: float
+    _prepared: tuple[torch.Tensor | None, LayerAttention | None] = None, None
 
     def tree_shape(
         self, layer: nn.Module, dtype: torch.dtype, block_size: int, max_query_len: int
@@ -60,17 +62,20 @@ class GQATreeImpl:
             stock.forward(
                 layer, query[n:], *new_kv, kv_cache, rows.rest, output=output[n:], **kwargs
             )
-        tree_query, tree_output = (query, output) if n == len(query) else (query[:n], output[:n])
+        tree_query, tree_output = query, output
+        if n != query.shape[0]:
+            tree_query, tree_output = query[:n], output[:n]
         # Back ends that compute in fp8 have the layer quantise the query for them.
-        query_is_fp8 = query.dtype != output.dtype
-        paged_attention(
-            tree_query.to(output.dtype) if query_is_fp8 else tree_query,
-            *readable(layer, kv_cache).split([layer.head_size, layer.head_size_v], dim=-1),
-            tree_output,
-            rows.batch,
-            self._params(layer, query_is_fp8),
-            backend=rows.backend,
-        )
+        if query_is_fp8 := query.dtype != output.dtype:
+            tree_query = tree_query.to(output.dtype)
+        seen, attend = self._prepared
+        if attend is None or kv_cache is not seen:
+            keys, values = readable(layer, kv_cache).split([layer.head_size, layer.head_size_v], -1)
+            attend = LayerAttention(keys, values, self._params(layer, query_is_fp8), rows.backend)
+            # On a GPU this would keep a cache alive that vLLM has let go.
+            if rows.backend == "cpp" and not query_is_fp8:
+                self._prepared = kv_cache, attend
+        attend(tree_query, tree_output, rows.batch)
         return output
 
     def _params(self, layer: nn.Module, query_is_fp8: bool) -> AttentionParams:

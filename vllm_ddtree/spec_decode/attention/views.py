@@ -3,11 +3,17 @@
 import torch
 from torch import nn
 
-_FP8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+FP8_DTYPES = {
+    "fp8": torch.float8_e4m3fn,
+    "fp8_e4m3": torch.float8_e4m3fn,
+    "fp8_e5m2": torch.float8_e5m2,
+}
 
 
 def fp8_dtype(layer: nn.Module) -> torch.dtype | None:
-    return _FP8.get(layer.kv_cache_dtype)
+    named = FP8_DTYPES.get(layer.kv_cache_dtype)
+    # The Triton back end stores its own fp8, whichever the user named.
+    return named and getattr(layer.impl, "fp8_dtype", named)
 
 
 def by_token(kv_cache: torch.Tensor) -> torch.Tensor:

@@ -1,5 +1,7 @@
 """The token that the target picks at each node: the one plain vLLM would pick there."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 from vllm.v1.worker.gpu.input_batch import InputBatch
@@ -15,6 +17,16 @@ from vllm_ddtree.spec_decode.sampling.history import NodeHistory
 from vllm_ddtree.tree import DraftTree
 
 Rows = slice | torch.Tensor
+
+
+def request_chunks(cu_num_logits: np.ndarray, vocab_size: int) -> Iterator[tuple[int, int]]:
+    """A quarter of vLLM's chunks: penalties need a second buffer, and the peak costs KV cache."""
+    return _iter_request_chunks(cu_num_logits, max(1, get_max_chunk_logits(vocab_size) // 4))
+
+
+def aligned(chunk: torch.Tensor) -> torch.Tensor:
+    """Triton would compile a kernel anew for a chunk that starts off a 16-byte boundary."""
+    return chunk.clone() if chunk.data_ptr() % 16 else chunk
 
 
 class Picker:
@@ -44,11 +56,9 @@ class Picker:
     def at_every_node(self, logits: torch.Tensor, batch: InputBatch) -> torch.Tensor:
         """For a GPU, where finding out which nodes the walk reaches would mean waiting for it."""
         starts = batch.cu_num_logits_np
-        # Penalties need a second buffer of a chunk's size.
-        limit = max(1, get_max_chunk_logits(logits.shape[1]) // 2)
         picks = [
             self._sample(logits, batch, slice(starts[first], starts[end]), slice(first, end))
-            for first, end in _iter_request_chunks(starts, limit)
+            for first, end in request_chunks(starts, logits.shape[1])
         ]
         return picks[0] if len(picks) == 1 else torch.cat(picks)
 
@@ -74,7 +84,8 @@ class Picker:
     ) -> torch.Tensor:
         sampler, slots = self._sampler, batch.idx_mapping_np[reqs]
         input_rows = batch.logits_indices[rows]
-        row_slots, nodes = batch.expanded_idx_mapping[rows], batch.expanded_local_pos[rows]
+        row_slots = aligned(batch.expanded_idx_mapping[rows])
+        nodes = aligned(batch.expanded_local_pos[rows])
         if processors.needs_history(sampler, slots):
             history = NodeHistory.of_rows(
                 sampler.req_states,
@@ -89,7 +100,7 @@ class Picker:
         picks, _ = sampler.sample(
             logits[rows],
             row_slots,
-            batch.idx_mapping[reqs],
+            aligned(batch.idx_mapping[reqs]),
             slots,
             batch.positions[input_rows],
             batch.input_ids[input_rows],

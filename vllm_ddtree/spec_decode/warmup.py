@@ -1,0 +1,62 @@
+"""Sampling at the largest step of trees, for vLLM's memory profile and the end of its warm-up.
+
+vLLM profiles one row of logits a request, and its warm-up steps stop short of a full batch. But
+the KV cache takes all memory above the peak that they measure.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import torch
+from vllm import SamplingParams
+from vllm.utils.math_utils import cdiv
+from vllm.v1.worker.gpu.input_batch import InputBatch, expand_idx_mapping
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import get_eagle3_aux_layers_from_config
+
+if TYPE_CHECKING:
+    from vllm_ddtree.spec_decode.runner import TreeRunner
+
+
+def sample_widest_trees(runner: "TreeRunner", like: torch.Tensor) -> None:
+    """`like` has the width and dtype of the LM head's input. No KV is touched."""
+    batch = _widest_batch(runner)
+    # A real step holds its hidden states and the drafter's taps while it samples.
+    num_taps = len(get_eagle3_aux_layers_from_config(runner.speculative_config) or ())
+    states = like.new_zeros(1 + num_taps, runner.max_num_tokens, like.shape[1])
+    for params in _sampling_cases(runner):
+        for slot in range(batch.num_reqs):
+            runner.sampler.add_request(slot, params)
+        runner.sampler.apply_staged_writes()
+        GPUModelRunner.sample(runner, states[0], batch, None)
+        # The next case's parameters are staged in buffers that this one may still be reading.
+        torch.accelerator.synchronize()
+    runner.scorer.accepted = None
+
+
+def _widest_batch(runner: "TreeRunner") -> InputBatch:
+    width = runner.budget + 1
+    num_rows = min(runner.max_num_tokens, runner.max_num_reqs * width)
+    batch = InputBatch.make_dummy(cdiv(num_rows, width), num_rows, runner.input_buffers)
+    row_slots, nodes = expand_idx_mapping(batch.idx_mapping, num_rows, batch.query_start_loc, width)
+    return replace(
+        batch,
+        num_draft_tokens=num_rows - batch.num_reqs,
+        num_draft_tokens_per_req=batch.num_scheduled_tokens - 1,
+        cu_num_logits=batch.query_start_loc,
+        cu_num_logits_np=batch.query_start_loc_np,
+        logits_indices=torch.arange(num_rows, device=runner.device),
+        expanded_idx_mapping=row_slots,
+        expanded_local_pos=nodes,
+    )
+
+
+def _sampling_cases(runner: "TreeRunner") -> Iterator[SamplingParams]:
+    yield SamplingParams(temperature=0)
+    everything = SamplingParams.for_sampler_warmup()
+    if runner.model_config.max_logprobs > 0:
+        everything.logprobs = runner.model_config.max_logprobs
+    if runner.sampler.thinking_budget_state.enabled:
+        everything.thinking_token_budget = 1
+    yield everything
