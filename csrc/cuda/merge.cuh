@@ -51,7 +51,8 @@ __device__ __forceinline__ void merge_columns(const Arguments& args, Splits spli
 
 // blockIdx.y is the request.
 template <Dtype T>
-__global__ void __launch_bounds__(32 * kMergeWarps) merge(const __grid_constant__ Arguments args) {
+__global__ void __launch_bounds__(32 * kMergeWarps, 4)
+    merge(const __grid_constant__ Arguments args) {
   const Splits splits = args.splits[blockIdx.y];
   const int start = args.query_start_loc[blockIdx.y];
   const int num_queries = min(args.query_start_loc[blockIdx.y + 1] - start, args.max_query_len);

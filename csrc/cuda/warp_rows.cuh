@@ -31,9 +31,9 @@ class WarpRows {
     scale_ = args.scale * (args.k_scale ? *args.k_scale : 1.0f) * kLog2E;
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
-      load_queries(slab);
       start_softmax(slab, 0);
       start_softmax(slab, 1);
+      load_queries(slab);  // last: shuffling them into place takes every spare register
     }
   }
 

@@ -28,7 +28,7 @@ float to_float(uint16_t bits) {
   if (kBf16) return std::bit_cast<float>(uint32_t{bits} << 16);
   static const float* const table = [] {
     static float values[1 << 16];
-    for (int i = 0; i < 1 << 16; ++i) values[i] = std::bit_cast<_Float16>(static_cast<uint16_t>(i));
+    for (int i = 0; i < 1 << 16; ++i) values[i] = std::bit_cast<_Float16>(uint16_t(i));
     return values;
   }();
   return table[bits];
@@ -77,8 +77,8 @@ void simt_ldmatrix_x4_trans(Lane* lanes) {
   for (int lane = 0; lane < 32; ++lane) {
     for (int matrix = 0; matrix < 4; ++matrix) {
       const int row = 8 * matrix + lane % 4 * 2, column = lane / 4;
-      const auto element = [&](int r) { return lanes[r].a[column / 2] >> column % 2 * 16 & 0xffff; };
-      lanes[lane].result[matrix] = element(row) | element(row + 1) << 16;
+      const auto at = [&](int r) { return lanes[r].a[column / 2] >> column % 2 * 16 & 0xffff; };
+      lanes[lane].result[matrix] = at(row) | at(row + 1) << 16;
     }
   }
 }

@@ -104,7 +104,9 @@ void run_warp(unsigned first) {
 }
 
 void release_if_full(int id, int expected) {
-  const auto waits = [&](const Fiber& f) { return f.state == State::kAtBarrier && f.barrier_id == id; };
+  const auto waits = [&](const Fiber& fiber) {
+    return fiber.state == State::kAtBarrier && fiber.barrier_id == id;
+  };
   int arrived = 0;
   for (unsigned thread = 0; thread < block_threads; ++thread) arrived += waits(fibers[thread]);
   if (arrived < expected) return;
@@ -124,7 +126,9 @@ void run_block() {
       continue;
     }
     run_warp(first);
-    if (leader.state == State::kAtBarrier) release_if_full(leader.barrier_id, leader.barrier_threads);
+    if (leader.state == State::kAtBarrier) {
+      release_if_full(leader.barrier_id, leader.barrier_threads);
+    }
     rank = 0;
   }
   for (unsigned thread = 0; thread < block_threads; ++thread) {
