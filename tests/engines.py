@@ -6,6 +6,7 @@ import os
 import traceback
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import accumulate
 from pathlib import Path
 
 import cloudpickle
@@ -52,6 +53,11 @@ class Answer:
     def lengths(self):
         """Tokens a verify step, the bonus included."""
         return [len(step["emitted"]) for step in self.steps]
+
+    def lengths_within(self, num_tokens):
+        """Without the steps that began after the answer's end."""
+        emitted = accumulate(self.lengths, initial=1)
+        return [n for n, before in zip(self.lengths, emitted, strict=False) if before < num_tokens]
 
     @property
     def num_accepted(self):
@@ -117,7 +123,7 @@ def generate(llm, prompts, params):
 
 
 @cache
-def _context():
+def warm_context():
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["tests.warm_imports"])
     return context
@@ -160,7 +166,7 @@ class Engine:
         environment = {**os.environ, "VLLM_ENABLE_V1_MULTIPROCESSING": "0", **(env or {})}
         self._pipe, theirs = multiprocessing.Pipe()
         payload = cloudpickle.dumps((_start, (arguments, before)))
-        self._process = _context().Process(target=_serve, args=(theirs, environment, payload))
+        self._process = warm_context().Process(target=_serve, args=(theirs, environment, payload))
         self._process.start()
         theirs.close()
         try:

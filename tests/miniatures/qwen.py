@@ -1,6 +1,7 @@
 """A miniature Qwen3 and a drafter that is often right about it. See `kimi.py` for how."""
 
 import json
+import random
 import tempfile
 from dataclasses import dataclass, replace
 from functools import cache
@@ -11,6 +12,8 @@ from safetensors.torch import save_file
 from tests.miniatures import kimi
 
 SIZES = replace(kimi.MINIATURE, layers=3, draft_layers=1, tapped_layers=(0, 2))
+# For prompts whose answers are read as text: stray bytes would upset the detokenizer.
+LETTERS = range(65, 123)
 
 
 @dataclass(frozen=True)
@@ -46,13 +49,14 @@ def _config(sizes, num_layers, window):
         "rope_theta": 10000.0,
         "max_position_embeddings": 16384,
         "tie_word_embeddings": False,
-        "bos_token_id": kimi.TOKEN_IDS["[BOS]"],
-        "eos_token_id": kimi.TOKEN_IDS["<|im_end|>"],
     }
 
 
-def write(folder, head_size=32, block_size=8, window=None):
+def write(folder, head_size=32, block_size=8, window=None, vocab=None):
+    """With a `vocab` of its own, a pair has no tokenizer and no favoured tokens."""
     sizes = replace(SIZES, draft_head_size=head_size)
+    if vocab:
+        sizes = replace(sizes, vocab=vocab, mask_token=vocab - 1)
     pair = Pair(folder / "target", folder / "drafter")
     pair.target.mkdir(parents=True)
     pair.drafter.mkdir()
@@ -61,11 +65,16 @@ def write(folder, head_size=32, block_size=8, window=None):
     layers = kimi.drafter_shapes(replace(sizes, draft_layers=sizes.layers))
     shapes = [(f"model.{n}", shape) for n, shape in layers if n.startswith(("layers", "norm"))]
     table = (sizes.vocab, sizes.hidden)
-    shapes += [("model.embed_tokens.weight", table), ("lm_head.weight", table)]
-    save_file(kimi._random_tensors(shapes, seed=2), pair.target / "model.safetensors")
+    shapes += [("model.embed_tokens.weight", table), ("head" if vocab else "lm_head.weight", table)]
+    tensors = kimi._random_tensors(shapes, seed=2)
+    if vocab:
+        tensors["lm_head.weight"] = 1.5 * tensors.pop("head")
+    save_file(tensors, pair.target / "model.safetensors")
     config = _config(sizes, sizes.layers, window) | {"architectures": ["Qwen3ForCausalLM"]}
+    if not vocab:
+        config["eos_token_id"] = kimi.TOKEN_IDS["[EOS]"]
+        kimi._write_tokenizer(pair.target)
     (pair.target / "config.json").write_text(json.dumps(config))
-    kimi._write_tokenizer(pair.target)
 
     tensors = kimi._random_tensors(kimi.drafter_shapes(sizes), seed=3)
     save_file(tensors, pair.drafter / "model.safetensors")
@@ -94,8 +103,6 @@ def miniature(head_size=32, block_size=8, window=None):
     return write(Path(_scratch().name) / name, head_size, block_size, window)
 
 
-def prompts(lengths, seed=0):
-    import random
-
+def prompts(lengths, seed=0, ids=range(360)):
     generator = random.Random(seed)
-    return [[generator.randrange(360) for _ in range(length)] for length in lengths]
+    return [[generator.choice(ids) for _ in range(length)] for length in lengths]

@@ -41,8 +41,17 @@ def install() -> None:
         _check_kernels(spec.speculator_config.options.kernels)
         _choose_worker(config)
         _choose_scheduler(config)
+        _add_metrics()
 
     VllmConfig.__post_init__ = finalize_for_trees
+
+
+def _add_metrics() -> None:
+    from vllm.v1.metrics.loggers import PrometheusStatLogger
+
+    from vllm_ddtree.spec_decode.metrics import TreeProm
+
+    PrometheusStatLogger._spec_decoding_cls = TreeProm
 
 
 def _check_kernels(kernels: str) -> None:

@@ -6,7 +6,7 @@ from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 from vllm.v1.worker.gpu.spec_decode.dflash.config import DFlashSpeculatorConfig
 
 from vllm_ddtree.config import DEFAULT_BUDGET, TreeOptions, check_budget, parse_options
-from vllm_ddtree.spec_decode import engine_config, support
+from vllm_ddtree.spec_decode import engine_config, files, pairing, support
 
 if TYPE_CHECKING:
     from vllm.config import SpeculativeConfig
@@ -34,6 +34,7 @@ class TreeMethod(DFlashSpeculatorConfig):
         spec.num_speculative_tokens = spec.num_speculative_tokens or DEFAULT_BUDGET
         check_budget(spec.num_speculative_tokens)
         parse_options(spec.speculator_options, spec.num_speculative_tokens)
+        files.check_config(spec.model)
         engine_config.install()
         super().configure(spec)
 
@@ -45,6 +46,7 @@ class TreeMethod(DFlashSpeculatorConfig):
     def apply_options(cls, spec: "SpeculativeConfig") -> None:
         support.check_drafting(spec)
         spec.draft_model_config.hf_config.block_size = _read_block_size(spec)
+        pairing.check_pair(spec)
         options = parse_options(spec.speculator_options, spec.num_speculative_tokens)
         options = support.degrade(spec, options, cls(spec).depth)
         spec.speculator_options = options.model_dump()

@@ -10,6 +10,7 @@ from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.spec_decode.dflash.speculator import DFlashSpeculator
 from vllm.v1.worker.gpu.states import RequestState
 
+from vllm_ddtree.model_executor.drafter import check_drafter
 from vllm_ddtree.spec_decode import graphs
 from vllm_ddtree.spec_decode.draft_head import DraftHead
 from vllm_ddtree.spec_decode.kernels import tree_backend
@@ -48,6 +49,7 @@ class TreeProposer(DFlashSpeculator):
         self._skip_noise = False
 
     def load_model(self, target_model: nn.Module) -> None:
+        check_drafter(self.speculative_config)
         super().load_model(target_model)
         self.head = DraftHead(self.model, self.vllm_config.model_config, self.backend)
 
@@ -81,9 +83,9 @@ class TreeProposer(DFlashSpeculator):
         rows, self.source_rows = self.source_rows, None
         # The drafter reads a request's first rows as the accepted path.
         if rows is not None and aux_hidden_states:
-            aux_hidden_states = [states.index_select(0, rows) for states in aux_hidden_states]
+            aux_hidden_states = _paths_first(aux_hidden_states, rows, input_batch)
         elif rows is not None:
-            last_hidden_states = last_hidden_states.index_select(0, rows)
+            (last_hidden_states,) = _paths_first([last_hidden_states], rows, input_batch)
         try:
             return super().propose(
                 input_batch,
@@ -156,3 +158,16 @@ class TreeProposer(DFlashSpeculator):
     def _num_graph_context_tokens(self, num_reqs: int) -> int:
         width = self.speculative_config.num_speculative_tokens + 1
         return min(num_reqs * width, graphs.max_step_tokens(self.vllm_config))
+
+
+def _paths_first(
+    states: list[torch.Tensor], source_rows: torch.Tensor, batch: InputBatch
+) -> list[torch.Tensor]:
+    if not batch.has_prefill:
+        return [layer.index_select(0, source_rows) for layer in states]
+    # Trees lead the batch. A copy of a long prefill's rows too would raise the memory peak.
+    end = int(batch.query_start_loc_np[(batch.num_draft_tokens_per_req > 0).sum()])
+    paths = [layer.index_select(0, source_rows[:end]) for layer in states]
+    for layer, path in zip(states, paths, strict=True):
+        layer[:end] = path
+    return states

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 
 import numpy as np
 import torch
@@ -22,8 +22,10 @@ class StepReport:
     seconds: float | None
     # For each request that verified a tree, the numbers of its accepted nodes.
     paths: list[list[int]]
-    # Accepted nodes by `Origin`.
-    num_by_origin: list[int]
+    # For the same requests, which lead the batch, their accepted nodes by `Origin`.
+    num_by_origin: list[list[int]]
+    # The reason for each way in which this step fell back to a slower path.
+    fallbacks: list[str] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -31,7 +33,7 @@ class TreeRunnerOutput(ModelRunnerOutput):
     report: StepReport | None = None
 
 
-_STOCK_FIELDS = [field.name for field in fields(ModelRunnerOutput)]
+_STOCK_FIELDS = [stock.name for stock in fields(ModelRunnerOutput)]
 
 
 class _Instant:
@@ -53,8 +55,13 @@ class PendingReport:
     """Must be made before vLLM starts its output copy, whose event then covers our copies too."""
 
     def __init__(
-        self, batch: InputBatch, accepted: Accepted | None, previous: "PendingReport | None"
+        self,
+        batch: InputBatch,
+        accepted: Accepted | None,
+        previous: "PendingReport | None",
+        fallbacks: list[str],
     ) -> None:
+        self._fallbacks = fallbacks
         self._starts, self._sizes = batch.query_start_loc_np, batch.num_draft_tokens_per_req
         self._num_reqs, self._has_prefill = batch.num_reqs, batch.has_prefill
         self._copies = accepted and [
@@ -68,7 +75,8 @@ class PendingReport:
     def read(self, sampled: list[list[int]]) -> StepReport:
         seconds = self._start and self._end.since(self._start)
         if not self._copies:
-            return StepReport(self._num_reqs, None if self._has_prefill else 0, seconds, [], [])
+            no_width = None if self._has_prefill else 0
+            return StepReport(self._num_reqs, no_width, seconds, [], [], self._fallbacks)
         source_rows, num_by_origin = (values.numpy() for values in self._copies)
         paths = [
             (source_rows[start + 1 : start + len(tokens)] - start).tolist()
@@ -77,7 +85,8 @@ class PendingReport:
         ]
         is_uniform = not self._has_prefill and np.all(self._sizes == self._sizes[0])
         width = int(self._sizes[0]) if is_uniform else None
-        return StepReport(self._num_reqs, width, seconds, paths, num_by_origin.sum(0).tolist())
+        origins = num_by_origin[: len(paths)].tolist()
+        return StepReport(self._num_reqs, width, seconds, paths, origins, self._fallbacks)
 
 
 class ReportingOutput(AsyncModelRunnerOutput):

@@ -12,7 +12,8 @@ from vllm.v1.worker.gpu.cudagraph_utils import ModelCudaGraphManager
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-from vllm_ddtree.spec_decode.attention import wrap_layers
+from vllm_ddtree.spec_decode import files, graphs, warmup
+from vllm_ddtree.spec_decode.attention import drop_drafter_builders, wrap_layers
 from vllm_ddtree.spec_decode.attention.builder import count_tree_requests
 from vllm_ddtree.spec_decode.compactor import Compactor
 from vllm_ddtree.spec_decode.kernels import tree_backend
@@ -20,7 +21,7 @@ from vllm_ddtree.spec_decode.layout import TreeLayout, query_start_loc
 from vllm_ddtree.spec_decode.pipeline import EarlierStage
 from vllm_ddtree.spec_decode.report import PendingReport, ReportingOutput
 from vllm_ddtree.spec_decode.scorer import TreeScorer
-from vllm_ddtree.spec_decode.support import chain_reason
+from vllm_ddtree.spec_decode.support import chain_reason, check_model_state
 from vllm_ddtree.spec_decode.trace import Trace
 from vllm_ddtree.tree.budget import ladder
 
@@ -40,9 +41,14 @@ class TreeRunner(GPUModelRunner):
         )
         self.trace: Trace | None = None
         self._report: PendingReport | None = None
+        self._fallbacks: list[str] = []
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
+        if not kwargs.get("load_dummy_weights"):
+            files.check_models(self.vllm_config)
         super().load_model(*args, **kwargs)
+        if not self.chain_only:
+            check_model_state(self.model_state)
         wrap_layers(self._tree_layers().values(), self.layout.ancestors, self.options.kernels)
         if self.is_last_pp_rank:
             self.rejection_sampler = self.scorer = TreeScorer(
@@ -61,6 +67,7 @@ class TreeRunner(GPUModelRunner):
 
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
         super().initialize_kv_cache(*args, **kwargs)
+        drop_drafter_builders(self.attn_groups, self.compilation_config.static_forward_context)
         self.compactor = Compactor(self._tree_layers(), self.kv_cache_config, self.layout.backend)
         if self.options.budget_policy == "adaptive":
             self.cudagraph_manager: ModelCudaGraphManager = ModelCudaGraphManager(
@@ -70,6 +77,11 @@ class TreeRunner(GPUModelRunner):
                 decode_query_lens={width + 1: self.max_num_reqs for width in ladder(self.budget)},
                 lora_capture_cases=self.lora_capture_cases,
             )
+
+    @torch.inference_mode()
+    def _dummy_sampler_run(self, hidden_states: torch.Tensor) -> None:
+        super()._dummy_sampler_run(hidden_states)
+        warmup.sample_widest_trees(self, hidden_states)
 
     def finish_requests(self, scheduler_output: SchedulerOutput) -> None:
         if self.earlier_stage is not None:
@@ -88,7 +100,17 @@ class TreeRunner(GPUModelRunner):
                         "ddtree drafts a chain for requests that use a custom logits processor, "
                         "which cannot see a tree. Other requests keep their trees."
                     )
-                self.speculator.reset_slot(slot, spine_only=self.chain_only or is_custom)
+                if spine_only := self.chain_only or is_custom:
+                    self._fallbacks.append("custom_processor" if is_custom else "chain_target")
+                self.speculator.reset_slot(slot, spine_only)
+
+    def prepare_inputs(
+        self, scheduler_output: SchedulerOutput, batch_req_state: Any, batch_desc: Any, *args: Any
+    ) -> InputBatch:
+        batch = super().prepare_inputs(scheduler_output, batch_req_state, batch_desc, *args)
+        if self.is_last_pp_rank:
+            self._fallbacks += graphs.find_fallbacks(self.cudagraph_manager, batch_desc, batch)
+        return batch
 
     def prepare_attn(self, input_batch: InputBatch) -> tuple[Any, torch.Tensor]:
         # Slots follow from consecutive positions, so they come before the positions by depth.
@@ -115,7 +137,8 @@ class TreeRunner(GPUModelRunner):
             self.speculator.source_rows = accepted.source_rows
         if self.trace is not None:
             self.trace.note_trees(input_batch, self.req_states.draft_tokens)
-        self._report = PendingReport(input_batch, accepted, self._report)
+        fallbacks, self._fallbacks = self._fallbacks, []
+        self._report = PendingReport(input_batch, accepted, self._report, fallbacks)
         return result
 
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> Any:

@@ -7,9 +7,11 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
+from vllm.v1.spec_decode.metrics import SpecDecodingStats
 
 from vllm_ddtree.spec_decode import graphs
 from vllm_ddtree.spec_decode.grammar import fill_node_masks
+from vllm_ddtree.spec_decode.metrics import TreeCounts
 from vllm_ddtree.tree.budget import AdaptiveBudget
 
 
@@ -27,6 +29,7 @@ class TreeScheduler(Scheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         options = self.vllm_config.speculative_config.speculator_config.options
+        self._counts = TreeCounts()
         self.budget_policy: AdaptiveBudget | None = None
         if options.budget_policy == "adaptive":
             max_tokens = graphs.max_step_tokens(self.vllm_config)
@@ -37,9 +40,22 @@ class TreeScheduler(Scheduler):
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
     ) -> Any:
         report = getattr(model_runner_output, "report", None)
-        if self.budget_policy is not None and report is not None and report.width is not None:
-            self.budget_policy.observe(report.num_reqs, report.width, report.paths, report.seconds)
+        if report is not None:
+            # Like vLLM, leave out a step that was already under way when its request ended.
+            trees = zip(model_runner_output.req_ids, report.num_by_origin, strict=False)
+            live = [counts for request_id, counts in trees if request_id in self.requests]
+            self._counts.add(live, report.fallbacks)
+            if self.budget_policy is not None and report.width is not None:
+                observe = self.budget_policy.observe
+                observe(report.num_reqs, report.width, report.paths, report.seconds)
         return super().update_from_output(scheduler_output, model_runner_output)
+
+    def make_stats(
+        self, spec_decoding_stats: SpecDecodingStats | None = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        if spec_decoding_stats is not None:
+            self._counts.send_with(spec_decoding_stats)
+        return super().make_stats(spec_decoding_stats, *args, **kwargs)
 
     def update_draft_token_ids(self, draft_token_ids: DraftTokenIds) -> None:
         """Keep each tree whole, where vLLM would cut it after the first node a grammar forbids."""

@@ -77,13 +77,25 @@ def check_engine(config: "VllmConfig") -> None:
             raise refuse("KV offloading under pipeline parallelism", early)
 
 
+def check_model_state(state: object) -> None:
+    """Refuse a model with step logic of its own, such as n-gram embeddings or a fused decoder."""
+    from vllm.v1.worker.gpu.model_states.default import DefaultModelState
+
+    if type(state) is not DefaultModelState:
+        raise refuse(
+            f"this target's {type(state).__name__}",
+            "it may take a step's rows in order",
+            "pick another target",
+        )
+
+
 def chain_reason(model: "ModelConfig") -> str | None:
     """Why this target can verify only a chain, if so."""
     if model.is_hybrid or model.is_attention_free:
         return "its recurrent layers take a step's rows in order"
     if getattr(model.hf_text_config, "attention_chunk_size", None):
         return "its chunked local attention goes by row, not by depth"
-    if model.uses_alibi:
+    if model.uses_alibi or "Step1ForCausalLM" in model.architectures:  # which vLLM leaves out
         return "its ALiBi bias goes by row, not by depth"
     if model.is_mm_prefix_lm or model.rswa_window is not None:
         return "it has an attention mask of its own"

@@ -1,12 +1,14 @@
 """Tree attention, wrapped round whichever back end vLLM picked for the target's layers."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cache
+from itertools import chain
 
 import torch
 from torch import nn
 from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.v1.attention.backend import subclass_attention_backend
+from vllm.v1.worker.utils import AttentionGroup
 
 from vllm_ddtree.spec_decode.attention.builder import TreeBuilder
 from vllm_ddtree.spec_decode.attention.gqa import GQATreeImpl
@@ -30,10 +32,23 @@ def wrap_layers(layers: Iterable[nn.Module], ancestors: torch.Tensor, kernels: s
         layer.impl = impl
 
 
+def drop_drafter_builders(
+    attn_groups: list[list[AttentionGroup]], layers: Mapping[str, nn.Module]
+) -> None:
+    """The drafter builds its own metadata, so what the target's step builds for it is never read.
+
+    Under FlashInfer that would wait for the device, and keep a workspace for each graph of trees.
+    """
+    for group in chain.from_iterable(attn_groups):
+        if all(layers[name].is_draft_layer for name in group.layer_names):
+            group.metadata_builders.clear()
+
+
 def _check(layer: nn.Module) -> None:
     backend = layer.get_attn_backend()
     setting = f"the attention back end {backend.get_name()}"
-    if not isinstance(layer, Attention | MLAAttention) or backend.is_sparse():
+    # A subclass may have a mask or a block table of its own, or bypass the back end.
+    if type(layer) not in (Attention, MLAAttention) or backend.is_sparse():
         raise refuse(
             f"the target's {type(layer).__name__} layers ({backend.get_name()})",
             "they keep state that assumes a chain",

@@ -1,0 +1,140 @@
+"""Whether a drafter fits a target, from their configs alone."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+from vllm.logger import init_logger
+
+if TYPE_CHECKING:
+    from vllm.config import SpeculativeConfig
+
+logger = init_logger(f"vllm.{__name__}")
+
+_ANOTHER_MODEL = "it was trained for another model, so pick this target's drafter"
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    subject: str
+    # A warning can cost acceptance, never a token.
+    level: Literal["ok", "warning", "error"]
+    detail: str
+
+
+def inspect_pair(spec: "SpeculativeConfig") -> list[Finding]:
+    checks = (_hidden_size, _vocabulary, _taps, _mask_token, _rope, _context, _block)
+    return [finding for check in checks for finding in check(spec)]
+
+
+class MisfitError(ValueError):
+    """The drafter cannot serve this target."""
+
+    def __init__(self, drafter: str, findings: list[Finding]) -> None:
+        first = next(finding for finding in findings if finding.level == "error")
+        super().__init__(f"the drafter {drafter} does not fit, by its config.json: {first.detail}")
+        self.drafter, self.findings = drafter, findings
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.drafter, self.findings)
+
+
+def check_pair(spec: "SpeculativeConfig") -> None:
+    findings = inspect_pair(spec)
+    if any(finding.level == "error" for finding in findings):
+        raise MisfitError(spec.model, findings)
+    for finding in findings:
+        if finding.level == "warning":
+            logger.warning_once("ddtree may accept little: %s.", finding.detail)
+
+
+def _hidden_size(spec: "SpeculativeConfig") -> Iterator[Finding]:
+    config = spec.draft_model_config.hf_config
+    found = getattr(config, "target_hidden_size", None) or config.hidden_size
+    expected = spec.target_model_config.get_hidden_size()
+    if found == expected:
+        yield Finding("hidden size", "ok", str(found))
+    else:
+        detail = f"the drafter's hidden size is {found} but the target's is {expected}"
+        yield Finding("hidden size", "error", f"{detail}; {_ANOTHER_MODEL}")
+
+
+def _vocabulary(spec: "SpeculativeConfig") -> Iterator[Finding]:
+    config = spec.draft_model_config.hf_config
+    found, expected = config.vocab_size, spec.target_model_config.get_vocab_size()
+    detail = f"the drafter's vocabulary has {found} tokens but the target's has {expected}"
+    if found == expected:
+        reduced = getattr(config, "draft_vocab_size", None) or found
+        part = f", of which the drafter ranks {reduced}" if reduced < found else ""
+        yield Finding("vocabulary", "ok", f"{found} tokens{part}")
+    # Sizes of one model family differ by their padding and a few added tokens.
+    elif abs(found - expected) <= max(64, expected // 100):
+        yield Finding("vocabulary", "warning", f"{detail}, which is fine if one is padded")
+    else:
+        yield Finding("vocabulary", "error", f"{detail}; {_ANOTHER_MODEL}")
+
+
+def _taps(spec: "SpeculativeConfig") -> Iterator[Finding]:
+    from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import get_eagle3_aux_layers_from_config
+
+    # vLLM counts the embedding as 0, so layer n's output is tap n + 1.
+    layers = [tap - 1 for tap in get_eagle3_aux_layers_from_config(spec) or ()]
+    num_layers = spec.target_model_config.get_total_num_hidden_layers()
+    trained_on = getattr(spec.draft_model_config.hf_config, "num_target_layers", None)
+    reads = f"the outputs of layers {layers}, counted from 0"
+    if not layers:
+        detail = "the drafter names no dflash_config.target_layer_ids, so vLLM's defaults are read"
+        yield Finding("tapped layers", "warning", detail)
+    elif min(layers) < -1 or max(layers) >= num_layers:
+        detail = f"the drafter reads {reads}, but the target's are 0 to {num_layers - 1}"
+        fix = "target_layer_ids count from 0, and aux_hidden_state_layer_ids from 1"
+        yield Finding("tapped layers", "error", f"{detail}; {fix}; or else {_ANOTHER_MODEL}")
+    elif trained_on not in (None, num_layers):
+        detail = f"the drafter was trained on {trained_on} target layers, not on {num_layers}"
+        yield Finding("tapped layers", "warning", detail)
+    else:
+        yield Finding("tapped layers", "ok", f"{reads}, of {num_layers}")
+
+
+def _mask_token(spec: "SpeculativeConfig") -> Iterator[Finding]:
+    config = spec.draft_model_config.hf_config
+    nested = getattr(config, "dflash_config", None) or {}
+    token = nested.get("mask_token_id", getattr(config, "mask_token_id", None))
+    size = max(spec.target_model_config.get_vocab_size(), config.vocab_size)
+    if isinstance(token, int) and 0 <= token < size:
+        yield Finding("mask token", "ok", str(token))
+    else:
+        detail = f"dflash_config.mask_token_id is {token}, but must be from 0 to {size - 1}"
+        yield Finding("mask token", "error", f"{detail}; set it to the one used in training")
+
+
+def _rope(spec: "SpeculativeConfig") -> Iterator[Finding]:
+    """A drafter rotates its own keys, so it need not match. Missing scaling shows only late."""
+
+    def describe(config: Any) -> tuple[str, str]:
+        rope = getattr(config, "rope_parameters", None) or {}
+        kind = rope.get("rope_type", "default")
+        return kind, f"{kind}, base {rope.get('rope_theta', 'unset')}"
+
+    drafter_kind, drafter = describe(spec.draft_model_config.hf_config)
+    target_kind, target = describe(spec.target_model_config.hf_text_config)
+    if "yarn" in target_kind and drafter_kind == "default":
+        detail = f"the target's rope is {target} but the drafter's is {drafter}, at long context"
+        yield Finding("rope", "warning", detail)
+    else:
+        both = target if target == drafter else f"{drafter} in the drafter, {target} in the target"
+        yield Finding("rope", "ok", both)
+
+
+def _context(spec: "SpeculativeConfig") -> Iterator[Finding]:
+    served, limit = spec.target_model_config.max_model_len, spec.speculator_config.max_model_len
+    if limit is not None and limit < served:
+        detail = f"the drafter has {limit} positions, so vLLM lowers max_model_len from {served}"
+        yield Finding("context length", "warning", detail)
+    else:
+        yield Finding("context length", "ok", f"{served} tokens")
+
+
+def _block(spec: "SpeculativeConfig") -> Iterator[Finding]:
+    method = spec.speculator_config
+    yield Finding("block size", "ok", f"{method.num_query_tokens}, so depth {method.depth}")
