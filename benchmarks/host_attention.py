@@ -3,23 +3,41 @@
     python -m benchmarks.host_attention [--nodes 16] [--dtype bfloat16]
 
 The floor is the longer of two times measured here: reading the KV once, and doing the attention's
-multiply-adds at the rate of a large torch matrix product in the same dtype.
+multiply-adds at the CPU's peak rate for the dtype.
 """
 
 import argparse
+import ctypes
+import functools
+import os
 import statistics
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 
-from vllm_ddtree.ops.attention import AttentionParams, PagedBatch, paged_attention
+from vllm_ddtree.ops import native
+from vllm_ddtree.ops.attention import AttentionParams, PagedBatch
+from vllm_ddtree.ops.attention.layer import LayerAttention
+from vllm_ddtree.ops.loader import build_library, source_dir
 
 BLOCK_SIZE = 16
 CONTEXTS = (256, 1024, 4096)
 # Query heads, KV heads, head size, value size. MLA's values are the start of its keys.
 SHAPES = {"SmolLM2": (9, 3, 64, 64), "Qwen3-8B": (32, 8, 128, 128), "Kimi TP8": (8, 1, 576, 512)}
+
+
+@functools.cache
+def peak() -> ctypes.CDLL:
+    source, headers = Path(__file__).with_name("host_peak.cpp"), source_dir() / "host"
+    flags = [*native.FLAGS, *native.isa_flags(), f"-I{headers}"]
+    command = [os.environ.get("CXX", "c++"), *flags, str(source)]
+    library = ctypes.CDLL(str(build_library("peak", command, [source, headers / "simd.h"])))
+    library.multiply.restype = ctypes.c_int64
+    library.read_all.argtypes = [ctypes.c_void_p, ctypes.c_int64]
+    return library
 
 
 def median_us(runs: list[Callable[[], object]], clock: Callable) -> list[float]:
@@ -58,13 +76,13 @@ def contenders(shape: tuple[int, ...], context: int, num_nodes: int, dtype: torc
     starts, lengths = torch.tensor([0, num_nodes]).int(), torch.tensor([length]).int()
     batch = PagedBatch(pages.int()[None], starts, lengths, num_nodes, bits.sum(-1).int())
     params = AttentionParams(head_size**-0.5)
-    keys, values = cache[..., :head_size], cache[..., value_slice]
+    attend = LayerAttention(cache[..., :head_size], cache[..., value_slice], params, "cpp")
     mask = torch.zeros(num_nodes, length, dtype=dtype)
     mask[:, context:].masked_fill_(~sees, -torch.inf)
     folded_mask = mask.repeat(group, 1)
 
     def ours() -> torch.Tensor:
-        paged_attention(query, keys, values, out, batch, params, backend="cpp")
+        attend(query, out, batch)
         return out
 
     def sdpa(fold: bool) -> torch.Tensor:
@@ -81,7 +99,11 @@ def contenders(shape: tuple[int, ...], context: int, num_nodes: int, dtype: torc
 
     for fold in (False, True):
         torch.testing.assert_close(ours(), sdpa(fold), atol=2e-2, rtol=2e-2)
-    return [ours, lambda: sdpa(False), lambda: sdpa(True), cache.view(torch.float32).sum]
+
+    def read() -> None:
+        peak().read_all(cache.data_ptr(), cache.nbytes)
+
+    return [ours, lambda: sdpa(False), lambda: sdpa(True), read]
 
 
 def main() -> None:
@@ -94,8 +116,8 @@ def main() -> None:
     clock = time.process_time if args.cpu_time else time.perf_counter
     torch.manual_seed(0)
 
-    square = torch.randn(1024, 1024).to(dtype)
-    macs_per_us = 1024**3 / median_us([lambda: square @ square], clock)[0]
+    multiply = functools.partial(peak().multiply, dtype == torch.bfloat16)
+    macs_per_us = multiply() / median_us([multiply], clock)[0]
     print(f"{args.nodes} nodes, {args.dtype}, {torch.get_num_threads()} threads; times in us")
     print(f"{'shape':<9} {'context':>7} {'ours':>8} {'SDPA':>8} {'speed-up':>8} {'floor':>8} share")
     for name, shape in SHAPES.items():

@@ -70,7 +70,8 @@ extern "C" void pack(const Pack& a) {
     for (Int lane = 0; lane < 2 * kLanes; ++lane) {
       const Int output = p * m.panel_width() + lane % m.panel_width();
       if (output >= m.num_outputs) continue;
-      const Tensor row = a.weight + (output + lane / m.panel_width() * m.num_outputs) * m.num_inputs;
+      const Int up = lane / m.panel_width() * m.num_outputs;
+      const Tensor row = a.weight + (up + output) * m.num_inputs;
       Word* to = reinterpret_cast<Word*>(m.panel(p)) + lane;
       for (Int i = 0; i < m.num_inputs; i += kLanes) {
         const Words bits = Words(row.load(i, m.num_inputs - i));

@@ -37,7 +37,9 @@ class Logits {
     top = max_lanes(best);
   }
 
-  Floats weights(Int v) const { return exp2_shifted(max(splat(-200), (vectors[v] - top) * kLog2E)); }
+  Floats weights(Int v) const {
+    return exp2_shifted(max(splat(-200), (vectors[v] - top) * kLog2E));
+  }
 
   // The sum of exp(logit - top) over the logits of at least `floor`.
   double mass(float floor = -INFINITY) const {

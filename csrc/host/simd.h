@@ -7,6 +7,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <utility>
 #include <vector>
 
 #if defined(__AVX2__)
@@ -67,6 +68,27 @@ INLINE float max_lanes(Floats x) {
   float best = x[0];
   for (Int i = 1; i < kLanes; ++i) best = std::max(best, x[i]);
   return best;
+}
+
+template <Int kFirst, size_t... kLane>
+INLINE Floats interleave(Floats a, Floats b, std::index_sequence<kLane...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, kFirst + kLane / 2 + kLane % 2 * kLanes...);
+#else
+  return __builtin_shuffle(a, b, Ints{kFirst + kLane / 2 + kLane % 2 * kLanes...});
+#endif
+}
+
+INLINE void transpose(Floats (&rows)[kLanes]) {
+  constexpr auto lanes = std::make_index_sequence<kLanes>();
+  UNROLL for (Int round = 0; round < __builtin_ctz(kLanes); ++round) {
+    Floats mixed[kLanes];
+    UNROLL for (Int i = 0; i < kLanes / 2; ++i) {
+      mixed[2 * i] = interleave<0>(rows[i], rows[kLanes / 2 + i], lanes);
+      mixed[2 * i + 1] = interleave<kLanes / 2>(rows[i], rows[kLanes / 2 + i], lanes);
+    }
+    UNROLL for (Int i = 0; i < kLanes; ++i) rows[i] = mixed[i];
+  }
 }
 
 // Bit i is set if a[i] >= b.

@@ -152,8 +152,8 @@ struct Advance {
 
 extern "C" void advance(const Advance& a) {
   for (Int r = 0; r < a.grid.x; ++r) {
-    const Int slot = a.idx_mapping[r];
-    a.num_computed.set(slot, a.num_computed[slot] + a.query_start_loc[r + 1] - a.query_start_loc[r]);
+    const Int slot = a.idx_mapping[r], rows = a.query_start_loc[r + 1] - a.query_start_loc[r];
+    a.num_computed.set(slot, a.num_computed[slot] + rows);
   }
 }
 

@@ -1,7 +1,7 @@
 """The host platform's attention back end, over `ops.attention.paged_attention`."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from vllm.config import VllmConfig
@@ -13,7 +13,7 @@ from vllm.v1.attention.backend import (
     AttentionType,
     CommonAttentionMetadata,
 )
-from vllm.v1.kv_cache_interface import AttentionSpec
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout
 
 from vllm_ddtree.host.backend import host_backend
 from vllm_ddtree.ops.attention import AttentionParams, PagedBatch
@@ -132,11 +132,9 @@ class HostAttentionImpl(AttentionImpl[HostAttentionMetadata]):
             if kv_cache.numel() == 0:
                 return
             self._bind_cache(layer, kv_cache)
-        if self.ops_backend == "cpp" and key.dtype == value.dtype == kv_cache.dtype:
-            key_strides, value_strides = key.stride(), value.stride()
-            if key_strides[2] == value_strides[2] == 1:
-                count = min(key.shape[0], slot_mapping.shape[0])
-                new = pack(key, *key_strides[:2], value, *value_strides[:2], slot_mapping, count)
+        if self.ops_backend == "cpp" and key.dtype == kv_cache.dtype:
+            new = _pack_entries(key, value, slot_mapping)
+            if new:
                 kernel("attention", "write_kv")(self._packed_caches + new)
                 return
         write_cache(key, self._key_cache, slot_mapping, self._constants.k_scale)
@@ -161,6 +159,22 @@ class HostAttentionImpl(AttentionImpl[HostAttentionMetadata]):
         self._attention = LayerAttention(
             self._key_cache, self._value_cache, self._constants, self.ops_backend
         )
+
+
+_last_entries: tuple[Any, ...] = (None,) * 4
+
+
+def _pack_entries(key: torch.Tensor, value: torch.Tensor, slots: torch.Tensor) -> bytes:
+    """Empty if the C++ write cannot take them. Fused blocks all pass the same three tensors."""
+    global _last_entries
+    last_key, last_value, last_slots, packed = _last_entries
+    if key is not last_key or value is not last_value or slots is not last_slots:
+        packed = b""
+        if key.stride(2) == value.stride(2) == 1 and key.dtype == value.dtype:
+            count = min(key.shape[0], slots.shape[0])
+            packed = pack(key, *key.stride()[:2], value, *value.stride()[:2], slots, count)
+        _last_entries = key, value, slots, packed
+    return packed
 
 
 def write_cache(
@@ -193,6 +207,11 @@ class HostAttentionBackend(AttentionBackend):
     @staticmethod
     def get_builder_cls() -> type[HostAttentionMetadataBuilder]:
         return HostAttentionMetadataBuilder
+
+    @classmethod
+    def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
+        """Any, but the kernel reads one head at a time, which streams best if it is contiguous."""
+        return tuple(dict.fromkeys([KVCacheLayout.LBHNC, *KVCacheLayout]))
 
     @classmethod
     def supports_non_causal(cls) -> bool:

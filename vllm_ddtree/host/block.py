@@ -4,7 +4,7 @@ The weights flush the caches at every layer, so each torch call between them run
 model the stock block's forty calls cost as much as its matrix products.
 """
 
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -30,15 +30,15 @@ _VLLM_BLOCKS = {
 
 def fuse(block: nn.Module) -> list[nn.Module]:
     """Replace the block's `forward` if we can, and return the linear layers that it now covers."""
-    name = f"{type(block).__module__}.{type(block).__name__}"
+    name = _class_name(block)
     if name not in _TRANSFORMERS_BLOCKS | _VLLM_BLOCKS:
         return []
     attention, mlp = block.self_attn, block.mlp
-    linears = [getattr(attention, name, None) for name in ("qkv_proj", "o_proj")]
+    linears: list[Any] = [getattr(attention, name, None) for name in ("qkv_proj", "o_proj")]
     linears += [getattr(mlp, name, None) for name in ("gate_up_proj", "down_proj")]
     norms = [block.input_layernorm, block.post_attention_layernorm]
     norms += [getattr(attention, name, None) for name in ("q_norm", "k_norm")]
-    layer = getattr(attention, "attn", None)
+    layer: Any = getattr(attention, "attn", None)
     if not (
         all(is_unquantized(linear) and linear.tp_size == 1 for linear in linears)
         and all(norm is None or is_plain_norm(norm) for norm in norms)
@@ -78,14 +78,23 @@ class _Workspace(NamedTuple):
     activated: torch.Tensor
 
 
+class _Call(NamedTuple):
+    """A step's arguments, which blocks of one shape can share."""
+
+    space: _Workspace
+    before: bytes
+    after: bytes
+
+
 @lru_cache(maxsize=4)  # blocks run one at a time, and the next step's size is often the same
 def _workspace(num_tokens: int, shape: tuple[int, int, int, int], dtype: torch.dtype) -> _Workspace:
     num_heads, num_kv_heads, head_size, intermediate_size = shape
     qkv = torch.empty(num_tokens, num_heads + 2 * num_kv_heads, head_size, dtype=dtype)
     attended = torch.zeros(num_tokens, num_heads, head_size, dtype=dtype)
     activated = torch.empty(num_tokens, intermediate_size, dtype=dtype)
-    views = qkv.split([num_heads, num_kv_heads, num_kv_heads], 1)
-    return _Workspace(pack(num_tokens, qkv, attended, activated), *views, attended, activated)
+    query, key, value = qkv.split([num_heads, num_kv_heads, num_kv_heads], 1)
+    struct = pack(num_tokens, qkv, attended, activated)
+    return _Workspace(struct, query, key, value, attended, activated)
 
 
 class FusedBlock:
@@ -116,11 +125,10 @@ class FusedBlock:
         position_embeddings: tuple[torch.Tensor, torch.Tensor],
         **unused: Any,
     ) -> torch.Tensor:
-        cos, sin = position_embeddings  # [1, num_tokens, head_size], each half the same
-        cos, sin, hidden = cos.contiguous(), sin.contiguous(), hidden_states.contiguous()
-        out, head_size = torch.empty_like(hidden), self._shape[2]
-        self._run(hidden, pack(cos, sin, head_size, head_size // 2, 0, None), out, out)
-        return out
+        hidden = hidden_states.clone(memory_format=torch.contiguous_format)
+        cos, sin = (table.contiguous() for table in position_embeddings)
+        self.run(self.in_place(hidden, cos, sin))
+        return hidden
 
     def as_vllm(
         self, positions: torch.Tensor, hidden_states: torch.Tensor, residual: torch.Tensor | None
@@ -129,19 +137,65 @@ class FusedBlock:
         positions, rotary = positions.contiguous(), self._rotary
         rotation = pack_rotation(rotary.cos_sin_cache, rotary.is_neox_style, positions)
         residual, out = torch.empty_like(hidden), torch.empty_like(hidden)
-        self._run(hidden, rotation, residual, out)
+        self.run(self._call(hidden, rotation, residual, out))
         return out, residual
 
-    def _run(
+    def in_place(self, hidden: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> _Call:
+        """`cos` and `sin` are dense [1, num_tokens, head_size], with equal halves."""
+        head_size = self._shape[2]
+        rotation = pack(cos, sin, head_size, head_size // 2, 0, None)
+        return self._call(hidden, rotation, hidden, hidden)
+
+    def _call(
         self, hidden: torch.Tensor, rotation: bytes, residual: torch.Tensor, out: torch.Tensor
-    ) -> None:
+    ) -> _Call:
         space = _workspace(hidden.numel() // self._hidden_size, self._shape, hidden.dtype)
-        block = self._struct + space.struct + pack(hidden)
-        self._before(block + rotation)
+        common = space.struct + pack(hidden)
+        return _Call(space, common + rotation, common + pack(residual, out))
+
+    def run(self, call: _Call) -> None:
+        (_, query, key, value, attended, _), before, after = call
+        self._before(self._struct + before)
         metadata, layer, kv_cache, slots = get_attention_context(self._name)
         if slots is not None:
-            layer.impl.do_kv_cache_update(layer, space.key, space.value, kv_cache, slots)
-        layer.impl.forward(
-            layer, space.query, space.key, space.value, kv_cache, metadata, output=space.attended
-        )
-        self._after(block + pack(residual, out))
+            layer.impl.do_kv_cache_update(layer, key, value, kv_cache, slots)
+        layer.impl.forward(layer, query, key, value, kv_cache, metadata, output=attended)
+        self._after(self._struct + after)
+
+
+def fuse_decoder(decoder: nn.Module) -> None:
+    """Give transformers' Llama a bare loop, if all its blocks are fused."""
+    if _class_name(decoder) == "transformers.models.llama.modeling_llama.LlamaModel":
+        blocks: list[Any] = [
+            (block, getattr(block.forward, "__self__", None)) for block in decoder.layers
+        ]
+        if all(isinstance(fused, FusedBlock) for _, fused in blocks):
+            decoder.forward = partial(_decode, decoder, blocks)
+
+
+def _decode(
+    decoder: nn.Module,
+    blocks: list[tuple[nn.Module, FusedBlock]],
+    *,
+    input_ids: torch.Tensor | None,
+    inputs_embeds: torch.Tensor | None,
+    position_ids: torch.Tensor,
+    **unused: Any,
+) -> tuple[torch.Tensor]:
+    hidden = decoder.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
+    cos, sin = (table.contiguous() for table in decoder.rotary_emb(hidden, position_ids))
+    call = None
+    for block, fused in blocks:
+        if block._forward_hooks or block._forward_pre_hooks:
+            # A drafter's tap keeps the tensor that it sees, so nothing may overwrite that one.
+            hidden, call = block(hidden, position_embeddings=(cos, sin)), None
+            continue
+        if call is None:
+            hidden = hidden.clone(memory_format=torch.contiguous_format)
+            call = fused.in_place(hidden, cos, sin)
+        fused.run(call)
+    return (decoder.norm(hidden),)
+
+
+def _class_name(module: nn.Module) -> str:
+    return f"{type(module).__module__}.{type(module).__name__}"

@@ -192,7 +192,8 @@ class _WriteKernel(NativeKernel):
         self._grouped = NativeKernel(original, *_GROUP_WRITES)
 
     def _launch(self, grid: Any, *args: Any, **kwargs: Any) -> None:
-        (self._grouped if kwargs["MULTI_GROUP"] else super())._launch(grid, *args, **kwargs)
+        kernel = self._grouped if kwargs["MULTI_GROUP"] else self
+        NativeKernel._launch(kernel, grid, *args, **kwargs)
 
 
 @cache

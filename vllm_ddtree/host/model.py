@@ -23,6 +23,8 @@ def accelerate(models: Iterable[nn.Module], backend: Backend, fuse_blocks: bool)
     fused = set()
     if fuse_blocks and backend == "cpp":
         fused = {linear for module in modules for linear in block.fuse(module)}
+        for module in modules:
+            block.fuse_decoder(module)
     products = _Products(backend)
     for module in modules:
         if block.is_unquantized(module) and hasattr(module, "weight"):

@@ -57,6 +57,9 @@ class HostPlatform(Platform):
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "vllm_ddtree.host.worker.HostWorker"
         parallel.disable_custom_all_reduce = True
+        # vLLM sets this only where it has CUDA graphs, and finds no compiled graph without it.
+        compilation = vllm_config.compilation_config
+        compilation.compile_sizes = compilation.compile_sizes or []
         if parallel.use_ray:
             # A Ray worker imports vLLM before it is sent the driver's environment.
             runtime_env = dict(parallel.ray_runtime_env or {})

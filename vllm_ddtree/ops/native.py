@@ -13,6 +13,7 @@ import torch
 
 from vllm_ddtree.ops.loader import BuildError, build_library, source_dir
 
+FLAGS = ("-std=c++17", "-O3", "-shared", "-fPIC", "-fopenmp")
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
 _AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
 
@@ -47,7 +48,7 @@ def load(name: str) -> ctypes.CDLL:
         raise BuildError(f"no C++ compiler: {wanted!r} is not on PATH; install g++ or set CXX")
     folder = source_dir() / "host"
     source = folder / f"{name}.cpp"
-    flags = ["-std=c++17", "-O3", "-shared", "-fPIC", "-fopenmp", *isa_flags()]
+    flags = [*FLAGS, *isa_flags()]
     inputs = [source, *folder.glob("*.h")]
     library = build_library(name, [compiler, *flags, str(source)], inputs, key=sys.platform)
     try:
