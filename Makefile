@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test test-fast test-distributed test-extended lint gpu-check
+.PHONY: install demo test test-fast test-distributed test-extended test-install lint gpu-check
 
 install: $(INSTALLED)
 
@@ -19,16 +19,19 @@ demo: install
 	$(BIN)/vllm-ddtree demo
 
 test: install
-	$(PYTEST) -m 'not distributed and not extended'
+	$(PYTEST) -m 'not (distributed or extended or install)'
 
 test-fast: install
-	$(PYTEST) -m 'not slow and not distributed and not extended'
+	$(PYTEST) -m 'not (slow or distributed or extended or install)'
 
 test-distributed: install
 	$(PYTEST) -m distributed
 
 test-extended: install
 	$(PYTEST) -m 'extended and not distributed'
+
+test-install: install
+	$(PYTEST) -m install
 
 lint: install
 	$(BIN)/ruff check .

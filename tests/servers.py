@@ -46,10 +46,10 @@ def _run(argv, environment, log, before):
 
 
 class Server:
-    """Forked from a warm process, where `before` runs first, unless `cold` asks for the command."""
+    """Forked from a warm process, where `before` runs first, unless a `command` is given."""
 
     def __init__(
-        self, model, speculative_config=None, *, cold=False, before=None, env=None, **flags
+        self, model, speculative_config=None, *, command=None, before=None, env=None, **flags
     ):
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
@@ -69,8 +69,8 @@ class Server:
         # Development mode adds the route through which tests read the trees.
         environment = {**os.environ, "VLLM_SERVER_DEV_MODE": "1", **(env or {})}
         self._log = tempfile.NamedTemporaryFile("r", suffix=".log")  # noqa: SIM115
-        if cold:
-            argv[0] = str(Path(sys.executable).with_name("vllm"))
+        if command:
+            argv[:1] = map(str, command)
             with open(self._log.name, "a") as log:
                 process = subprocess.Popen(
                     argv, env=environment, stdout=log, stderr=log, start_new_session=True

@@ -1,6 +1,8 @@
 """The demo pair against transformers' tokens and the paper authors' acceptance."""
 
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from statistics import mean
 
 import pytest
@@ -102,7 +104,8 @@ def test_seeded_samples_and_default_options_give_plain_vllms_tokens():
 )
 def test_vllm_serve_gives_the_same_tokens_streamed_and_not(page_size):
     spec = ddtree(DEMO_DRAFTER, 7)
-    with Server(DEMO_TARGET, spec, cold=page_size == 16, block_size=page_size) as server:
+    command = [Path(sys.executable).with_name("vllm")] if page_size == 16 else None
+    with Server(DEMO_TARGET, spec, command=command, block_size=page_size) as server:
 
         def ask(case, stream):
             reply = server.client.chat.completions.create(

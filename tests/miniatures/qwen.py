@@ -37,6 +37,7 @@ def _config(sizes, num_layers, window):
         "dtype": "bfloat16",
         "vocab_size": sizes.vocab,
         "hidden_size": sizes.hidden,
+        "hidden_act": "silu",
         "intermediate_size": sizes.dense_width,
         "num_hidden_layers": num_layers,
         "num_attention_heads": sizes.heads,

@@ -39,6 +39,17 @@ class TreeMethod(DFlashSpeculatorConfig):
         super().configure(spec)
 
     @classmethod
+    def adapt_draft_model_config(cls, spec: "SpeculativeConfig") -> None:
+        drafter = spec.draft_model_config
+        has_dflash_config = getattr(drafter.hf_config, "dflash_config", None) is not None
+        if drafter.speculator_config_class is None and not has_dflash_config:
+            raise ValueError(
+                f"{drafter.model} is not a DFlash drafter: its config.json describes a "
+                f"{drafter.architecture}, with no dflash_config; pick the target's DFlash drafter"
+            )
+        super().adapt_draft_model_config(spec)
+
+    @classmethod
     def resolve_num_speculative_tokens(cls, spec: "SpeculativeConfig") -> None:
         """Any budget fits any drafter."""
 
