@@ -20,7 +20,7 @@ def check_drafter(speculative_config: SpeculativeConfig) -> None:
     if not headers:  # another format, or dummy weights
         return
     rename = DFlashQwen3Model.hf_to_vllm_mapper.get_rename_mapper().map_name
-    stored = {rename(name): header["shape"] for name, header in headers.items()}
+    stored = {rename(name): h["shape"] for name, h in headers.items() if name != "__metadata__"}
     taps = get_eagle3_aux_layers_from_config(speculative_config)
     shapes = _shapes(model.hf_config, len(taps) if taps else model.hf_config.num_hidden_layers)
     check_complete("the drafter", shapes, stored)

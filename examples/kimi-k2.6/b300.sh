@@ -1,11 +1,9 @@
 #!/bin/sh
 # Kimi K2.6 on 8 x B300. Extra arguments go to vllm serve.
-# The capture size keeps 64 requests of 16 rows inside CUDA graphs.
 exec vllm serve moonshotai/Kimi-K2.6 \
   --speculative-config '{"method": "ddtree", "model": "z-lab/Kimi-K2.6-DFlash", "num_speculative_tokens": 15}' \
   --tensor-parallel-size 8 \
   --max-num-seqs 64 \
-  --max-cudagraph-capture-size 1024 \
   --trust-remote-code \
   --mm-encoder-tp-mode data \
   --enable-auto-tool-choice --tool-call-parser kimi_k2 \

@@ -1,6 +1,5 @@
 #!/bin/sh
 # Kimi K2.6 on 8 x H200. Extra arguments go to vllm serve.
-# 32 requests of 16 rows fill the 512 tokens up to which vLLM captures CUDA graphs.
 exec vllm serve moonshotai/Kimi-K2.6 \
   --speculative-config '{"method": "ddtree", "model": "z-lab/Kimi-K2.6-DFlash", "num_speculative_tokens": 15}' \
   --tensor-parallel-size 8 \

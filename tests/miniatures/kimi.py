@@ -390,7 +390,7 @@ def write(folder, int4=True):
     if int4:
         _pack_experts(tensors)
     save_file(tensors, kimi.target / "model.safetensors")
-    save_file(drafter, kimi.drafter / "model.safetensors")
+    save_file(drafter, kimi.drafter / "model.safetensors", metadata={"format": "pt"})
     return kimi
 
 
