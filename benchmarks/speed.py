@@ -177,8 +177,7 @@ class Suites:
 
     def overhead(self) -> None:
         """Lookup is on, since it is our own work too."""
-        config = variants.speculative_config("ddtree", 15, self.drafter)
-        config["speculator_options"] = {"budget_policy": "fixed"}
+        config = variants.fixed_with_lookup(15, self.drafter)
         changes = {"dtype": "float32", "speculative_config": config}
         self.contest.start({"float32": self.arguments("fixed-15") | changes})
         if "device" not in self.record.data:

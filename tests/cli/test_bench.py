@@ -68,7 +68,7 @@ def test_a_server_gives_what_a_local_engine_did(command, saved, pair, tmp_path, 
         url = ["bench", "--url", f"{server.url.removeprefix('http://')}/v1/"]
         served = command(*url, *LOAD, "--save", remote, "--json").json()
         assert "not other; fix --model" in command(*url, "--model", "other").error()
-        assert "refused prompt 1 (400)" in command(*url, "--max-tokens", 4096).error()
+        assert "refused prompt 1 (" in command(*url, "--max-tokens", 4096).error()
         raw = command(*url, "--raw", "--num-prompts", 1, "--max-tokens", 4, "--json").json()
         assert len(raw["rows"][0]["answers"]) == 2
 
@@ -125,7 +125,7 @@ def test_only_distinct_prompts_of_one_run_share_a_prefix(engine):
 
 
 def test_a_long_prompt_is_named(engine):
-    with pytest.raises(CommandError, match=r"^prompt 2 "):
+    with pytest.raises(CommandError, match=r"^prompt 2 \('x{40}\.\.\.'\) "):
         engine.call(driver.run, Workload(["short", "x" * 600]))
 
 

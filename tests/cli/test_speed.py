@@ -1,10 +1,10 @@
-"""benchmarks/speed.py, which is built on the commands' parts."""
+"""benchmarks/speed.py and tuning.py, which are built on the commands' parts."""
 
 import json
 
 import pytest
 
-from benchmarks import speed
+from benchmarks import speed, tuning
 from benchmarks.contest import Score
 from vllm_ddtree.cli.workload import Reply, Run
 
@@ -45,3 +45,14 @@ def test_every_suite_runs(engine_flags, tmp_path, capsys):
     assert len(loaded["raw"]["random-ddtree"]["mixed"]) == 2
     own = tables["A float32 step with a tree of 15 and lookup"]["rows"][-1]
     assert own[0] == "Our own work" and float(own[1]) > 0
+
+
+@pytest.mark.slow
+@pytest.mark.extended
+def test_tuning_is_held_against_real_engines(engine_flags, tmp_path):
+    sizes = "--rounds 1 --rivals 2 --num-prompts 2 --max-tokens 24 --max-budget 5"
+    tuning.main([*map(str, engine_flags), "--json", str(tmp_path / "out.json"), *sizes.split()])
+    (table,) = json.loads((tmp_path / "out.json").read_text())["tables"].values()
+    rows = table["rows"][1:]
+    assert sorted("chosen" in row[0] for row in rows) == [False, True]
+    assert all(float(row[1]) == pytest.approx(float(row[2]), rel=0.03) for row in rows)

@@ -8,9 +8,10 @@ from vllm_ddtree.cli import display, driver, replay, tune, tune_driver
 from vllm_ddtree.cli.builtin_prompts import PROMPTS
 from vllm_ddtree.cli.engine import Engine
 from vllm_ddtree.cli.replay import Forecast
-from vllm_ddtree.cli.variants import speculative_config
+from vllm_ddtree.cli.variants import fixed_with_lookup, speculative_config
 from vllm_ddtree.cli.workload import Workload
 from vllm_ddtree.config import parse_options
+from vllm_ddtree.tree.budget import ladder
 
 
 def test_a_path_follows_parents_and_ends_with_the_answer():
@@ -60,8 +61,7 @@ def test_the_printed_config_can_be_pasted_into_a_shell(capsys):
 @pytest.mark.slow
 def test_a_replay_predicts_a_narrower_engine(pair, engine_arguments):
     wide = speculative_config("ddtree", 31, str(pair.drafter))
-    narrow = speculative_config("ddtree", 5, str(pair.drafter))
-    narrow["speculator_options"] = {"budget_policy": "fixed"}
+    narrow = fixed_with_lookup(5, str(pair.drafter))
     # Small steps cut the prefills into chunks.
     arguments = engine_arguments | {"max_num_batched_tokens": 96, "max_num_seqs": 3}
     with (
@@ -82,7 +82,7 @@ def test_the_command_reports_every_budget(command, engine_flags, tmp_path):
     report = command("tune", *flags.split(), "--plot", tmp_path / "a.svg", *engine_flags).json()
     budgets = report["budgets"]
     assert [row["budget"] for row in budgets] == list(range(8))
-    assert [row["budget"] for row in budgets if row["is_timed"]] == [0, 1, 3, 5, 7]
+    assert [row["budget"] for row in budgets if row["is_timed"]] == ladder(7)
     assert 1 == budgets[0]["acceptance"] < budgets[1]["acceptance"] < budgets[7]["acceptance"]
     assert (report["speculative_config"] is None) == ("will not pay" in report["verdict"])
     assert "tokens a step" in (tmp_path / "a.svg").read_text()

@@ -21,7 +21,7 @@ _DEFAULT_VARIANTS = ["plain", "dflash", "ddtree"]
 # With fewer, much of a run is its tail, when the load has fallen.
 _WAVES = 2
 _TIMING_REQUESTS = 2
-_LOCAL_ONLY = ("variants", "drafter", "max_model_len", "tensor_parallel_size", "engine_args")
+_LOCAL_ONLY = ("variants", "drafter", "engine_args", *options.AS_IN_VLLM)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -77,9 +77,9 @@ def run(args: argparse.Namespace) -> int:
 
 def _check_mode(args: argparse.Namespace) -> None:
     if args.compare:
-        mode, unused = "--compare shows saved results", ("url", "model", "prompts", *_LOCAL_ONLY)
+        mode, unused = "--compare shows saved results", ["url", "model", "prompts", *_LOCAL_ONLY]
     elif args.url:
-        mode, unused = "--url measures the server as it is", _LOCAL_ONLY
+        mode, unused = "--url measures the server as it is", list(_LOCAL_ONLY)
     else:
         return
     for name in unused:

@@ -1,9 +1,6 @@
 """Prompts for a user who brings none. The two lists share nothing."""
 
-DEMO_PROMPT = (
-    "A bakery sells 14 loaves a day at $3 each, and 25 rolls a day at $2 each. "
-    "How much money does it take in 6 days?"
-)
+DEMO_PROMPT = "Write a Python function that checks whether a number is prime."
 
 PROMPTS = [
     "A ferry carries 45 cars a trip and makes 6 trips a day. How many cars does it carry in 5 "

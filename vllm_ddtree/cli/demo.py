@@ -11,7 +11,7 @@ from vllm_ddtree.cli.builtin_prompts import DEMO_PROMPT
 from vllm_ddtree.cli.engine import Engine
 from vllm_ddtree.cli.errors import CommandError
 from vllm_ddtree.cli.machine import choose_platform
-from vllm_ddtree.cli.variants import speculative_config
+from vllm_ddtree.cli.variants import fixed_with_lookup
 from vllm_ddtree.cli.workload import Run, Workload
 
 _ROUNDS = 3
@@ -29,9 +29,9 @@ _NEAR_TIE = {"bfloat16": 0.5, "float16": 0.1, "float32": 0.001}
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("prompt", nargs="*", help="what to ask (default: a small sum)")
+    add("prompt", nargs="*", help="what to ask (default: to write a small function)")
     add("--budget", type=options.positive, default=15, metavar="N", help="nodes (default: 15)")
-    add("--max-tokens", type=options.positive, default=160, metavar="N", help="(default: 160)")
+    add("--max-tokens", type=options.positive, default=200, metavar="N", help="(default: 200)")
     options.add_engine_arguments(parser)
 
 
@@ -45,8 +45,7 @@ def run(args: argparse.Namespace) -> int:
         small["kv_cache_memory_bytes"] = _KV_BYTES_FOR_OTHER_MODELS
     arguments = options.engine_arguments(args, **small)
     # A fixed budget gives the same answer each time, even in 16 bits.
-    config = speculative_config("ddtree", args.budget, drafter)
-    config["speculator_options"] = {"budget_policy": "fixed"}
+    config = fixed_with_lookup(args.budget, drafter)
     workload = Workload([prompt], max_tokens=args.max_tokens)
     choose_platform()
     console = display.output()

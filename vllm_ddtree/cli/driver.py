@@ -34,11 +34,11 @@ def render(llm: Any, request: Request) -> dict[str, Any]:
         problem = one_line(error)
         if "chat template" in problem:
             problem = "the model has no chat template; pass --raw, with prompts of plain text"
-        raise CommandError(f"prompt {request.number} cannot be used: {problem}") from None
+        raise CommandError(f"{request} cannot be used: {problem}") from None
     length, limit = len(rendered["prompt_token_ids"]), llm.model_config.max_model_len
     if length >= limit:
         raise CommandError(
-            f"prompt {request.number} has {length} tokens, which leaves no room for an answer in "
+            f"{request} has {length} tokens, which leaves no room for an answer in "
             f"the engine's {limit}; shorten it or raise --max-model-len"
         )
     return {**rendered, "cache_salt": request.cache_salt}

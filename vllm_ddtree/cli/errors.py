@@ -12,6 +12,8 @@ def one_line(error: BaseException) -> str:
         place = ".".join(map(str, found[0]["loc"]))
         message = found[0]["msg"].removeprefix("Value error, ")
         text = f"{place}: {message}" if place else message
+    elif isinstance(error, LookupError | AssertionError) or not str(error):
+        text = repr(error)  # these say little without their type
     else:
-        text = str(error) or type(error).__name__
+        text = str(error)
     return " ".join(text.split())

@@ -5,6 +5,7 @@ neither torch nor vLLM at the top, so that help and mistakes in arguments show a
 """
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -39,8 +40,7 @@ class _Version(argparse.Action):
 def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     parser = _Parser(prog="vllm-ddtree", description="Exact tree speculative decoding for vLLM.")
     parser.add_argument("--version", action=_Version, nargs=0, help="show the versions and exit")
-    parser.set_defaults(run=lambda _: parser.print_help() or 0)
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary)
         if name in argv[:1]:
@@ -53,8 +53,10 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a model may write what the locale cannot
     try:
-        args = _parser(argv).parse_args(argv)
+        args = _parser(argv).parse_args(argv or ["--help"])
         return args.run(args)
     except KeyboardInterrupt:
         return 130

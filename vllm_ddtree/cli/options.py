@@ -15,6 +15,7 @@ from vllm_ddtree.cli.workload import Prompt, evenly_spaced
 
 DEMO_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEMO_DRAFTER = str(Path(__file__).parent.parent / "demo_drafter")
+AS_IN_VLLM = ("dtype", "max_model_len", "tensor_parallel_size", "trust_remote_code")
 
 
 def positive(text: str) -> int:
@@ -59,7 +60,7 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("engine").add_argument
     add("--model", help=f"the target: a folder or a hub name (default: {DEMO_TARGET})")
     add("--drafter", help="its DFlash drafter (default: the one that ships for the default model)")
-    add("--dtype", default="auto", help="as in vLLM (default: auto)")
+    add("--dtype", help="as in vLLM")
     add("--max-model-len", type=positive, metavar="N", help="as in vLLM")
     add("--tensor-parallel-size", "-tp", type=positive, metavar="N", help="as in vLLM")
     add("--trust-remote-code", action="store_true", default=None, help="as in vLLM")
@@ -95,8 +96,7 @@ def engine_arguments(args: argparse.Namespace, **defaults: Any) -> dict[str, Any
     for name in ("model", "speculative_config"):
         if name in extra:
             raise CommandError(f"--engine-args cannot hold {name}, which the command sets; drop it")
-    names = ("dtype", "max_model_len", "tensor_parallel_size", "trust_remote_code")
-    typed = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+    typed = {name: getattr(args, name) for name in AS_IN_VLLM if getattr(args, name) is not None}
     return {"model": models(args)[0], **defaults, **typed, **extra}
 
 

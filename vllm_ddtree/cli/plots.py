@@ -87,5 +87,6 @@ def plot_forecast(forecast: "Forecast", title: str, path: Path) -> None:
         panel.set_xscale("log", base=2)
         panel.set_xticks(timed, map(str, timed))
         panel.minorticks_off()
+        panel.margins(y=0.1)
         panel.set(xlabel="budget", ylim=(0, None))
     _save(figure, path)

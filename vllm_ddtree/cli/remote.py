@@ -115,7 +115,7 @@ class Server:
         }
         path = "/v1/chat/completions" if is_chat else "/v1/completions"
         reply, start = Reply([], 0.0, 0.0), time.perf_counter()
-        what, is_finished = f"prompt {request.number}", False
+        what, is_finished = str(request), False
         async with self._ask(session, path, what, body) as response:
             async for event in _events(response):
                 if "error" in event:

@@ -42,28 +42,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--plot", type=plots.plot_file, metavar="FILE", help="draw the curves: .png, .svg or .pdf")
 
 
+def survey(arguments: dict[str, Any], workload: Workload) -> tuple[Forecast, dict[str, str]]:
+    """The forecast for an engine with an adaptive budget, and what it ran on."""
+    count = len(workload.prompts)
+    batch = min(count, max(_RECORDING_BATCH, workload.concurrency))
+    arguments = {"max_num_seqs": max(batch, workload.concurrency), **arguments}
+    with display.progress(3) as stages:
+        stages.begin(f"Loading {arguments['model']}")
+        with Engine("ddtree", arguments) as engine:
+            setting = engine.call(driver.describe)
+            widths = engine.call(tune_driver.timed_widths, workload.concurrency)
+            stages.begin(f"Recording a tree at each token of {count} answers")
+            answers = engine.call(tune_driver.record, replace(workload, concurrency=batch))
+            stages.begin(f"Timing steps at {len(widths)} widths")
+            step_ms = engine.call(tune_driver.time_steps, workload, widths)
+    acceptance = [replay.acceptance(answers, budget) for budget in range(widths[-1] + 1)]
+    return Forecast(acceptance, step_ms, workload.concurrency), setting
+
+
 def run(args: argparse.Namespace) -> int:
     model, drafter = options.models(args)
     kind = "no-lookup" if args.no_lookup else "ddtree"
     prompts = options.prompts(args)
     workload = Workload(prompts, args.concurrency, args.temperature, args.max_tokens, args.raw)
-    batch = min(len(prompts), max(_RECORDING_BATCH, args.concurrency))
-    arguments = options.engine_arguments(args, max_num_seqs=max(batch, args.concurrency))
+    arguments = options.engine_arguments(args)
     arguments["speculative_config"] = speculative_config(kind, args.max_budget, drafter)
     choose_platform()
-
-    with display.progress(3) as stages:
-        stages.begin(f"Loading {model}")
-        with Engine("ddtree", arguments) as engine:
-            setting = engine.call(driver.describe)
-            widths = engine.call(tune_driver.timed_widths, args.concurrency)
-            stages.begin(f"Recording a tree at each token of {len(prompts)} answers")
-            answers = engine.call(tune_driver.record, replace(workload, concurrency=batch))
-            stages.begin(f"Timing steps at {len(widths)} widths")
-            step_ms = engine.call(tune_driver.time_steps, workload, widths)
-
-    acceptance = [replay.acceptance(answers, budget) for budget in range(widths[-1] + 1)]
-    forecast = Forecast(acceptance, step_ms, args.concurrency)
+    forecast, setting = survey(arguments, workload)
     config = speculative_config(kind, forecast.best, drafter) if forecast.best else None
     title = (
         f"{model} on {setting['device']}, {setting['dtype']}\n"

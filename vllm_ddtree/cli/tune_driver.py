@@ -9,7 +9,7 @@ from vllm_ddtree.cli.errors import CommandError
 from vllm_ddtree.cli.replay import Paths, accepted_path
 from vllm_ddtree.cli.workload import Workload, evenly_spaced
 
-_MIN_SAMPLES = 12
+_MIN_SAMPLES = 18
 _MAX_PASSES = 64
 _PROMPTS_A_PASS = 4
 # A step counts as one at the asked load if its batch is this full.
@@ -17,9 +17,7 @@ _FULL_ENOUGH = 0.85
 
 
 def timed_widths(llm: Any, concurrency: int) -> list[int]:
-    """The widths that cost what they would as a budget: on a GPU, only those with graphs."""
-    from vllm.platforms import current_platform
-
+    """The rungs of the ladder that fit a step. No other width has a CUDA graph."""
     from vllm_ddtree.spec_decode.graphs import max_step_tokens
     from vllm_ddtree.tree.budget import ladder
 
@@ -30,16 +28,13 @@ def timed_widths(llm: Any, concurrency: int) -> list[int]:
             "this engine cannot change its width, as the notice above says; compare budgets with "
             "`vllm-ddtree bench --variants plain ddtree-7 ddtree-15` instead"
         )
-    widths = ladder(spec.num_speculative_tokens)
-    if current_platform.device_type == "cpu":
-        widths += [width + (width + 1) // 2 for width in widths if width >= 3]
-    most = min(spec.num_speculative_tokens, max_step_tokens(config) // concurrency - 1)
+    most = max_step_tokens(config) // concurrency - 1
     if most < 1:
         raise CommandError(
             f"a step holds {max_step_tokens(config)} tokens, too few for {concurrency} trees; "
             "lower --concurrency"
         )
-    return sorted({width for width in widths if width <= most})
+    return [width for width in ladder(spec.num_speculative_tokens) if width <= most]
 
 
 def record(llm: Any, workload: Workload) -> list[Paths]:

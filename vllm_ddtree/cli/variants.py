@@ -61,6 +61,11 @@ def speculative_config(kind: str, size: int | None, drafter: str) -> dict[str, A
     return config
 
 
+def fixed_with_lookup(budget: int, drafter: str) -> dict[str, Any]:
+    config = speculative_config("ddtree", budget, drafter)
+    return config | {"speculator_options": {"budget_policy": "fixed"}}
+
+
 def _custom(typed: str, drafter: str) -> Variant:
     name, _, text = (part.strip() for part in typed.partition("="))
     try:

@@ -13,6 +13,7 @@ Prompt = str | Messages
 
 _WARM_UP_REQUESTS = 4
 _WARM_UP_TOKENS = 64
+_QUOTED = 40
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,11 @@ class Request:
     prompt: Prompt  # text is completed as it stands; messages go through the chat template
     seed: int
     cache_salt: str
+
+    def __str__(self) -> str:
+        """The prompts may be a sample of a file, so a number alone would not find this one."""
+        text = self.prompt if isinstance(self.prompt, str) else str(self.prompt[-1]["content"])
+        return f"prompt {self.number} ({text[:_QUOTED] + '...' * (len(text) > _QUOTED)!r})"
 
 
 @dataclass(frozen=True)
