@@ -4,7 +4,7 @@
     python -m benchmarks.calibrate evaluate PROMPT_DIR    reads PROMPT_DIR/eval-*.jsonl
 
 `fit` prints constants to paste into vllm_ddtree/tree/. It replays with those now in place, so run
-it again after a large change.
+it again after a large change. Another sample of answers gives slightly different constants.
 """
 
 import argparse

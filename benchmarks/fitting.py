@@ -7,6 +7,7 @@ import torch
 
 from benchmarks.replay import Drafts, walk
 from vllm_ddtree.tree import Candidates
+from vllm_ddtree.tree.calibration import HOTTEST
 from vllm_ddtree.tree.lookup.constants import COEFFICIENTS, Coefficients
 from vllm_ddtree.tree.lookup.reference import steps
 
@@ -19,7 +20,7 @@ _DISCOUNT, _DISCOUNT_PER_DEGREE = 0.5, -0.3
 def fit_error_scale(answers: Sequence[Drafts]) -> tuple[float, ...]:
     """`calibration.ERROR_SCALE`: the noise weights under which the picks are likeliest."""
     parts = []
-    for drafts in (each for each in answers if each.temperature):
+    for drafts in (each for each in answers if 0 < each.temperature <= HOTTEST):
         num_depths = len(drafts.logits) // len(drafts.roots)
         starts, accepted = map(torch.tensor, walk(drafts, _BUDGET))
         # A depth counts only in the steps that reached it.
@@ -27,16 +28,16 @@ def fit_error_scale(answers: Sequence[Drafts]) -> tuple[float, ...]:
         rows = starts[step] * num_depths + depth
         picked = drafts.coupled.tokens[rows] == drafts.truth(num_depths).view(-1, 1)[rows]
         ones = torch.ones(len(rows))
-        terms = torch.stack([ones, depth + ones, drafts.temperature * ones], 1)
+        terms = torch.stack([ones, depth + ones], 1) / (1 + drafts.temperature)
         columns = (drafts.logits[rows], drafts.temperature * drafts.noise[rows], picked, terms)
         parts.append([column[picked.any(1)] for column in columns])
     logits, noise, picked, terms = map(torch.cat, zip(*parts, strict=True))
 
     def loss(log_scale: torch.Tensor) -> torch.Tensor:
-        error = terms @ log_scale.exp()  # positive at every depth and temperature
+        error = terms @ log_scale.exp()  # positive at every depth
         return -(logits + noise / error[:, None]).log_softmax(1)[picked].mean()
 
-    return tuple(_minimise(loss, 3).exp().tolist())
+    return tuple(_minimise(loss, 2).exp().tolist())
 
 
 def fit_lookup(answers: Sequence[Drafts]) -> Coefficients:

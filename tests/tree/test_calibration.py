@@ -16,7 +16,7 @@ def test_noise_counts_more_when_hot_and_less_when_deep():
     temperature = torch.tensor([0.05, 0.3, 1.0, 2.0]).repeat_interleave(15)
     noise = noise_weights(temperature, DEPTHS.repeat(4))[1].view(4, 15)
     assert noise.gt(0).all() and noise.diff(dim=0).gt(0).all() and noise.diff(dim=1).lt(0).all()
-    assert noise[0].max() < 0.06
+    assert noise[0].max() < 0.05 and noise.max() < 1
 
 
 @pytest.mark.parametrize("error", [0.1, 2.0], ids=["good drafter", "poor drafter"])

@@ -30,4 +30,4 @@ class Coefficients(NamedTuple):
 
 
 # Fitted by benchmarks/calibrate.py.
-COEFFICIENTS = Coefficients(-1.68, 0.14, -0.39, 0.98, 0.63, 0.57, 0.95, 0.52, -1.95, -0.61, -0.42)
+COEFFICIENTS = Coefficients(-1.64, 0.10, -0.38, 1.11, 0.45, 0.60, 0.77, 0.56, -2.22, -0.62, -0.40)
