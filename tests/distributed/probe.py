@@ -49,9 +49,8 @@ class Probe:
         runner = self.model_runner
         decoder = runner.model.language_model.model
         experts = decoder.layers[decoder.end_layer - 1].mlp.experts.routed_experts
-        builders = [
-            group.get_metadata_builder() for groups in runner.attn_groups for group in groups
-        ]
+        groups = [group for groups in runner.attn_groups for group in groups]
+        builders = [builder for group in groups for builder in group.metadata_builders]
         return {
             "pid": os.getpid(),
             "replica": self.parallel_config.data_parallel_index,

@@ -122,6 +122,8 @@ def run(kimi, workload=whole, trees=True, kill=None, kernels="auto", **layout):
     from vllm import AsyncEngineArgs
     from vllm.v1.engine.async_llm import AsyncLLM
 
+    # torch's rendezvous would ask DNS for the name of a loopback address; glibc now sends nothing.
+    os.environ.update(RES_OPTIONS="attempts:0", GLOO_SOCKET_IFNAME="lo")
     arguments = ENGINE | layout
     if trees:
         options = {"budget_policy": "fixed", "context_lookup": False, "kernels": kernels}
