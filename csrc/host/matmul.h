@@ -58,11 +58,12 @@ template <Product kProduct, Int kRows>
 void multiply_tile(const float* inputs, Int stride, Int num_chunks, const char* panel,
                    Prefetch ahead, Floats (*sums)[2]) {
   constexpr Int kBytes = (kProduct == kWidened ? 2 : 4) * sizeof(Words);
+  constexpr Int kLines = ceil_div(kBytes, 64);
   Floats total[kRows][2] = {};
   for (Int c = 0; c < num_chunks; ++c, inputs += stride) {
 #pragma GCC unroll 1
     for (const float* x = inputs; x < inputs + kChunk; x += 2, panel += kBytes) {
-      UNROLL for (Int line = 0; line < ceil_div(kBytes, 64); ++line) {
+      UNROLL for (Int line = 0; line < kLines; ++line) {
         __builtin_prefetch(ahead.address, 0, 2);
         ahead.address += ahead.step;
       }
@@ -77,6 +78,10 @@ void multiply_tile(const float* inputs, Int stride, Int num_chunks, const char* 
             const float* input = x + r * kChunk + k;
             total[r][v] = kProduct == kPairs ? pair_dot(total[r][v], w[v], read<Word>(input))
                                              : total[r][v] + Floats(w[v]) * *input;
+#if defined(__AVX2__)
+            // Registers are just enough here, and left alone the compiler spills the sums.
+            if (kProduct == kWidened) asm volatile("" : "+v"(total[r][v]));
+#endif
           }
         }
         asm volatile("" ::: "memory");  // hoisting the second half's loads would spill the sums
