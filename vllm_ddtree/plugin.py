@@ -20,7 +20,17 @@ def host_platform() -> str | None:
 
 def register() -> None:
     """Register the `ddtree` method."""
-    from vllm import envs
+    from vllm import __version__, envs
+    from vllm.logger import init_logger
+
+    if not __version__.startswith("0.35."):
+        # The method extends private parts of vLLM, which another release may have changed.
+        init_logger(f"vllm.{__name__}").warning(
+            "The ddtree method is not available in vLLM %s; install 'vllm>=0.35,<0.36'.",
+            __version__,
+        )
+        return
+
     from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
 
     from vllm_ddtree.model_executor import register_models

@@ -35,6 +35,7 @@ def install() -> None:
         if spec is None or spec.custom_method != METHOD or config.model_config is None:
             finalize(config)
             return
+        support.check_watermark(config)
         graphs.widen_capture_sizes(config)
         finalize(config)
         support.check_engine(config)

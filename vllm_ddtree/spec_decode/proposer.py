@@ -47,6 +47,8 @@ class TreeProposer(DFlashSpeculator):
         # [num_tokens], set by the runner when the step just verified held trees.
         self.source_rows: torch.Tensor | None = None
         self._skip_noise = False
+        # All ones during a dummy run, whose made-up slots may be those of live requests.
+        self._slot_mask = torch.zeros((), dtype=torch.int64, device=device)
 
     def load_model(self, target_model: nn.Module) -> None:
         check_drafter(self.speculative_config)
@@ -86,6 +88,8 @@ class TreeProposer(DFlashSpeculator):
             aux_hidden_states = _paths_first(aux_hidden_states, rows, input_batch)
         elif rows is not None:
             (last_hidden_states,) = _paths_first([last_hidden_states], rows, input_batch)
+        if is_dummy := kwargs.get("dummy_run", False):
+            self._slot_mask.fill_(-1)
         try:
             return super().propose(
                 input_batch,
@@ -98,6 +102,8 @@ class TreeProposer(DFlashSpeculator):
             )
         finally:
             self._skip_noise = False
+            if is_dummy:
+                self._slot_mask.zero_()
 
     def _generate_draft(
         self,
@@ -119,7 +125,7 @@ class TreeProposer(DFlashSpeculator):
         num_rows = num_reqs * self.depth
         rows = hidden_states.index_select(0, self.sample_indices[:num_rows])
         candidates = self.head(rows, self.budget, self._noise(num_rows))
-        idx_mapping = self.sample_idx_mapping[: num_rows : self.depth].contiguous()
+        idx_mapping = self.sample_idx_mapping[: num_rows : self.depth] | self._slot_mask
         self._build(candidates, idx_mapping)
         pack(self.tree, idx_mapping, out=self.draft_tokens[:num_reqs])
 
@@ -145,6 +151,10 @@ class TreeProposer(DFlashSpeculator):
                 max_len=self.max_depth,
                 backend=self.backend,
             )
+            target = self.vllm_config.model_config
+            if target.is_multimodal_model:
+                # A prompt may mark its media with ids that the embedding lacks.
+                lookup.tokens.clamp_(-1, target.get_vocab_size() - 1)
         build_tree(
             self.tree,
             candidates,

@@ -1,6 +1,7 @@
 """vLLM's schedulers, made to pick each step's width and to read drafts as trees."""
 
 import copy
+from collections import defaultdict
 from typing import Any
 
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
@@ -34,7 +35,14 @@ class TreeScheduler(Scheduler):
         if options.budget_policy == "adaptive":
             max_tokens = graphs.max_step_tokens(self.vllm_config)
             self.budget_policy = AdaptiveBudget(self.num_spec_tokens, max_tokens)
-            self.dynamic_sd_lookup = _Widths(self.budget_policy)
+            self.dynamic_sd_lookup: Any = _Widths(self.budget_policy)
+        elif self.dynamic_sd_lookup is None and not self._fits_whole_tree():
+            # Without a table, vLLM pads a prompt's last token to a whole tree, and cannot cut that.
+            self.dynamic_sd_lookup = defaultdict(lambda: self.num_spec_tokens)
+
+    def _fits_whole_tree(self) -> bool:
+        share = self.scheduler_config.long_prefill_token_threshold or self.max_num_scheduled_tokens
+        return self.num_spec_tokens < min(share, self.max_num_scheduled_tokens)
 
     def update_from_output(
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput

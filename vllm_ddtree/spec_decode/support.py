@@ -41,6 +41,12 @@ def check_drafting(spec: "SpeculativeConfig") -> None:
             raise refuse(f"{name}={value!r}", "it is an option of chain drafting", "remove it")
 
 
+def check_watermark(config: "VllmConfig") -> None:
+    """Before vLLM's own check, whose advice is an option that we refuse."""
+    if config.watermark_config is not None:
+        raise refuse("watermark_config", "it needs a step's rows in token order")
+
+
 def check_engine(config: "VllmConfig") -> None:
     """Refuse engine settings under which a tree could give a wrong token."""
     model, cache, parallel = config.model_config, config.cache_config, config.parallel_config
@@ -62,7 +68,6 @@ def check_engine(config: "VllmConfig") -> None:
             "every rank needs every accepted path",
         ),
         (parallel.use_ubatching, "microbatching (enable_dbo, ubatch_size)", resliced),
-        (cache.kv_sharing_fast_prefill, "kv_sharing_fast_prefill", resliced),
         (config.aux_output_config.enabled, "enable_return_routed_experts", in_order),
         (model.enable_trace_replay, "enable_trace_replay", in_order),
     ):
@@ -115,6 +120,8 @@ def degrade(spec: "SpeculativeConfig", options: TreeOptions, depth: int) -> Tree
     if options.budget_policy == "adaptive":
         if target.is_moe and spec.target_parallel_config.data_parallel_size > 1:
             reason = "the data-parallel ranks of a MoE must all draft in the same steps"
+        elif spec.target_parallel_config.distributed_executor_backend == "external_launcher":
+            reason = "each rank has a scheduler and a clock of its own"
         elif spec.uses_dynamic_speculative_decoding():
             reason = "num_speculative_tokens_per_batch_size is set"
     if reason:
