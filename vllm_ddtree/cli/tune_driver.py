@@ -68,7 +68,7 @@ def time_steps(llm: Any, workload: Workload, widths: list[int]) -> dict[int, flo
             # Answers that end together keep the batch full, and free of prefills.
             Session(llm, workload, ignore_eos=workload.concurrency > 1).finish()
             samples = {w: [s for size in full for s in cycle.seconds[size, w]] for w in widths}
-            if min(map(len, samples.values())) >= _MIN_SAMPLES:
+            if min(map(len, samples.values())) >= _MIN_SAMPLES or not any(samples.values()):
                 break
     if not all(samples.values()):
         raise CommandError(
