@@ -4,13 +4,20 @@ import sys
 
 import torch
 
-from benchmarks.gpu_check import attention_checks, attention_speed, environment, tree_step
+from benchmarks.gpu_check import (
+    attention_checks,
+    attention_speed,
+    end_to_end,
+    environment,
+    tree_step,
+)
 from benchmarks.gpu_check.report import Report
 from benchmarks.gpu_check.rig import Rig
 
 SECTIONS = {
     "attention": attention_checks.check,
     "tree": tree_step.check,
+    "end-to-end": end_to_end.check,
     "tree-speed": tree_step.measure,
     "attention-speed": attention_speed.measure,  # last, since a peer's fault would end all GPU work
 }

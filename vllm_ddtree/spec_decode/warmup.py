@@ -21,11 +21,11 @@ if TYPE_CHECKING:
 
 def sample_widest_trees(runner: "TreeRunner", like: torch.Tensor) -> None:
     """`like` has the width and dtype of the LM head's input. No KV is touched."""
-    batch = _widest_batch(runner)
     # A real step holds its hidden states and the drafter's taps while it samples.
     num_taps = len(get_eagle3_aux_layers_from_config(runner.speculative_config) or ())
     states = like.new_zeros(1 + num_taps, runner.max_num_tokens, like.shape[1])
-    for params in _sampling_cases(runner):
+    for num_rows, params in _cases(runner):
+        batch = _tree_batch(runner, num_rows)
         for slot in range(batch.num_reqs):
             runner.sampler.add_request(slot, params)
         runner.sampler.apply_staged_writes()
@@ -35,9 +35,8 @@ def sample_widest_trees(runner: "TreeRunner", like: torch.Tensor) -> None:
     runner.scorer.accepted = None
 
 
-def _widest_batch(runner: "TreeRunner") -> InputBatch:
+def _tree_batch(runner: "TreeRunner", num_rows: int) -> InputBatch:
     width = runner.budget + 1
-    num_rows = min(runner.max_num_tokens, runner.max_num_reqs * width)
     batch = InputBatch.make_dummy(cdiv(num_rows, width), num_rows, runner.input_buffers)
     row_slots, nodes = expand_idx_mapping(batch.idx_mapping, num_rows, batch.query_start_loc, width)
     return replace(
@@ -52,11 +51,14 @@ def _widest_batch(runner: "TreeRunner") -> InputBatch:
     )
 
 
-def _sampling_cases(runner: "TreeRunner") -> Iterator[SamplingParams]:
-    yield SamplingParams(temperature=0)
+def _cases(runner: "TreeRunner") -> Iterator[tuple[int, SamplingParams]]:
+    # Top-p has another algorithm for few rows, whose buffers are made at first use.
+    yield 2, SamplingParams(top_p=0.9)
+    most = min(runner.max_num_tokens, runner.max_num_reqs * (runner.budget + 1))
+    yield most, SamplingParams(temperature=0)
     everything = SamplingParams.for_sampler_warmup()
     if runner.model_config.max_logprobs > 0:
         everything.logprobs = runner.model_config.max_logprobs
     if runner.sampler.thinking_budget_state.enabled:
         everything.thinking_token_budget = 1
-    yield everything
+    yield most, everything

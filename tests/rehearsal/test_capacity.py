@@ -1,0 +1,31 @@
+"""The KV cache that vLLM's own sizing leaves Kimi K2.6, with trees and with linear DFlash."""
+
+import pytest
+
+from tests.miniatures.kimi import PUBLISHED
+from tests.rehearsal import users
+from tests.rehearsal.pretend.machine import Graph
+from tests.rehearsal.pretend.process import on_gpu
+from tests.rehearsal.traffic import Core
+
+pytestmark = [pytest.mark.slow, pytest.mark.extended]
+
+LAYERS = 6  # one for each tap; the others' weights are taken out of the chip's memory
+
+
+def cache_bytes(folder, recipe, change):
+    Graph.bytes_per_node *= PUBLISHED.layers // LAYERS
+    arguments = users.kimi_recipe(folder, recipe, LAYERS)
+    arguments.speculative_config |= change
+    arguments.language_model_only = True
+    return Core(arguments).runner.extensible_kv_cache.physical_bytes
+
+
+@pytest.mark.parametrize("recipe", ["rtx-pro-6000", "h200"])  # the two with least to spare
+def test_trees_leave_nine_tenths_of_the_cache_that_dflash_has(recipe, tmp_path):
+    arch, memory = users.KIMI_CHIPS[recipe]
+    memory -= users.kimi_bytes_left_out(LAYERS)
+    chain = {"method": "dflash", "num_speculative_tokens": 7}
+    ours, theirs = (on_gpu(arch, memory, cache_bytes, tmp_path, recipe, c) for c in ({}, chain))
+    print(f"{recipe}: {ours / 2**30:.2f} GiB against {theirs / 2**30:.2f}")
+    assert ours >= 0.9 * theirs

@@ -1,0 +1,133 @@
+"""vLLM's real CUDA platform configures each user, and its real dispatcher picks their graphs."""
+
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+
+from tests.rehearsal import users
+from tests.rehearsal.pretend.process import on_gpu
+from vllm_ddtree.tree.budget import ladder
+
+pytestmark = pytest.mark.slow
+
+QWEN_CASES = {
+    "defaults": {},
+    "budget 63": {"budget": 63},
+    "budget 1": {"budget": 1, "max_num_seqs": 2},
+    "typed ceiling": {"max_cudagraph_capture_size": 256},
+    "typed requests": {"compilation_config": {"max_decode_cudagraph_capture_requests": 7}},
+    "typed list": {"compilation_config": {"decode_cudagraph_capture_request_sizes": [3]}},
+}
+
+
+def describe(arguments):
+    """Rows a request: the largest batch with a full graph, for the target and for the drafter."""
+    from vllm.config import replace
+    from vllm.platforms import current_platform
+    from vllm.v1.worker.gpu import cudagraph_utils
+
+    from vllm_ddtree.spec_decode import graphs
+
+    config = users.configure(arguments)
+    sizes = list(config.compilation_config.cudagraph_capture_sizes)
+    replace(config)  # vLLM finalises its config again for the drafter
+    assert config.compilation_config.cudagraph_capture_sizes == sizes
+    mode, most = config.compilation_config.cudagraph_mode, config.scheduler_config.max_num_seqs
+
+    def largest_batches(query_lens):
+        stage = SimpleNamespace(is_first_rank=True, is_last_rank=True)
+        with mock.patch.object(cudagraph_utils, "get_pp_group", lambda: stage):
+            manager = cudagraph_utils.CudaGraphManager(config, None, mode, query_lens)
+        manager._graphs_captured = True
+
+        def is_full(num_reqs, rows):
+            return manager.dispatch(num_reqs, num_reqs * rows, rows, 0).cg_mode.name == "FULL"
+
+        return {
+            rows: next((n - 1 for n in range(1, most + 1) if not is_full(n, rows)), most)
+            for rows in query_lens
+        }
+
+    block = config.speculative_config.speculator_config.num_query_tokens
+    return SimpleNamespace(
+        platform=type(current_platform).__name__,
+        classes=(config.parallel_config.worker_cls, config.scheduler_config.scheduler_cls),
+        modes=(config.compilation_config.mode.name, mode.name),
+        max_num_seqs=most,
+        policy_rows=graphs.max_step_tokens(config),
+        target=largest_batches({w + 1: most for w in ladder(config.num_speculative_tokens)}),
+        drafter=largest_batches({block: most})[block],
+    )
+
+
+def describe_qwen(folder):
+    return {name: describe(users.qwen(folder, **case)) for name, case in QWEN_CASES.items()}
+
+
+def describe_recipe(folder, name):
+    return describe(users.kimi_recipe(folder, name))
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    return on_gpu(*users.RTX_4090, describe_qwen, tmp_path_factory.mktemp("qwen"))
+
+
+def assert_ours_with_all_defaults_on(user):
+    assert user.platform == "NvmlCudaPlatform"
+    assert user.modes == ("VLLM_COMPILE", "FULL_AND_PIECEWISE")
+    assert user.classes == (
+        "vllm_ddtree.spec_decode.worker.TreeWorker",
+        "vllm_ddtree.spec_decode.scheduler.AsyncTreeScheduler",
+    )
+
+
+def test_qwen_has_a_full_graph_for_every_batch_that_the_budget_may_pick(qwen):
+    user = qwen["defaults"]
+    assert_ours_with_all_defaults_on(user)
+    assert user.target == {1: 256, 2: 256, 4: 256, 8: 128, 16: 64, 32: 32}
+    assert (user.policy_rows, user.drafter) == (1024, 64)
+    assert qwen["budget 63"].target[64] == 16
+
+
+def test_the_drafter_has_graphs_though_its_block_is_wider_than_the_trees(qwen):
+    assert qwen["budget 1"].drafter == 2
+
+
+def test_a_typed_ceiling_holds_for_every_width(qwen):
+    assert qwen["typed ceiling"].target == {1: 256, 2: 128, 4: 64, 8: 32, 16: 16, 32: 8}
+    assert set(qwen["typed requests"].target.values()) == {7}
+    assert set(qwen["typed list"].target.values()) == {3}
+
+
+@pytest.mark.parametrize("name", users.KIMI_CHIPS)
+def test_a_kimi_recipe_has_full_graphs_for_its_largest_batch(name, tmp_path):
+    user = on_gpu(*users.KIMI_CHIPS[name], describe_recipe, tmp_path, name)
+    assert_ours_with_all_defaults_on(user)
+    assert user.target == dict.fromkeys((1, 2, 4, 8, 16), user.max_num_seqs)
+    assert user.drafter == user.max_num_seqs
+
+
+def compile_keys(folder):
+    from copy import deepcopy
+
+    arguments = users.qwen(folder, budget=15)
+    keys = []
+    for change in (
+        {},
+        {},
+        {"method": "dflash"},
+        {"num_speculative_tokens": 7},
+        {"speculator_options": {"kernels": "triton"}},
+    ):
+        changed = deepcopy(arguments)
+        changed.speculative_config |= change
+        keys.append(users.configure(changed).compute_hash())
+    return keys
+
+
+def test_the_method_and_its_settings_are_in_the_compile_key(tmp_path):
+    first, *keys = on_gpu(*users.RTX_4090, compile_keys, tmp_path)
+    assert first == keys[0]
+    assert len(set(keys)) == len(keys)

@@ -1,0 +1,96 @@
+"""One recorded step, replayed with other trees, lengths and batch sizes, gives the eager result."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+
+from tests.engines import Engine, assert_same, assert_side_branches_accepted, ddtree, generate
+from tests.miniatures import qwen
+from tests.rehearsal import replay
+
+pytestmark = pytest.mark.slow
+
+BUDGET = 7
+PROMPTS = qwen.prompts([5, 21, 37])
+# The requests end at different times, so the graph of four serves three, then two, then one.
+PARAMS = [
+    {"max_tokens": 4},
+    {"max_tokens": 9, "temperature": 0.8, "seed": 3},
+    {"max_tokens": 40},
+]
+
+
+@pytest.fixture(scope="module", params=["cpp", pytest.param("triton", marks=pytest.mark.extended)])
+def engine(request):
+    pair = qwen.miniature()
+    spec = ddtree(pair.drafter, BUDGET, kernels=request.param, context_lookup=True)
+    graphs = {"cudagraph_mode": "FULL_DECODE_ONLY", "decode_cudagraph_capture_request_sizes": [4]}
+    with Engine(
+        pair.target,
+        spec,
+        before=replay.install,
+        compilation_config=graphs,
+        max_num_seqs=4,
+        enable_prefix_caching=False,
+    ) as engine:
+        yield engine
+
+
+def eager_and_replayed(llm, plant=None):
+    with plant() if plant else nullcontext():
+        replay.release(llm)
+        eager = generate(llm, PROMPTS, PARAMS)
+        replay.capture(llm)
+        replay.Recording.num_replays = 0
+        return eager, generate(llm, PROMPTS, PARAMS), replay.Recording.num_replays
+
+
+def trees(answers):
+    return [[(s["tokens"], s["parents"], s["path"]) for s in answer.steps] for answer in answers]
+
+
+@pytest.fixture(scope="module")
+def honest(engine):
+    return engine.call(eager_and_replayed)
+
+
+def test_replays_give_the_eager_tokens_and_trees(honest):
+    eager, replayed, num_replays = honest
+    assert_same(replayed, eager)
+    assert trees(replayed) == trees(eager)
+    assert_side_branches_accepted(replayed)
+    steps = [len(answer.steps) for answer in replayed]
+    assert len(set(steps)) == 3
+    assert num_replays > 2 * max(steps)  # the target's and the drafter's
+
+
+def reallocate_lengths():
+    from vllm_ddtree.spec_decode.attention.builder import TreeBuilder
+
+    def wrap(self, rows, common):
+        return replace(rows, batch=replace(rows.batch, seq_lens=rows.batch.seq_lens.clone()))
+
+    return mock.patch.object(TreeBuilder, "_wrap", wrap)
+
+
+def read_lengths_on_the_host():
+    from vllm_ddtree.ops.attention.layer import LayerAttention
+
+    attend = LayerAttention.__call__
+
+    def read_and_attend(self, query, out, batch):
+        if batch.ancestors is not None:
+            batch = replace(batch, seq_lens=torch.tensor(batch.seq_lens.tolist()).int())
+        attend(self, query, out, batch)
+
+    return mock.patch.object(LayerAttention, "__call__", read_and_attend)
+
+
+@pytest.mark.parametrize("plant", [reallocate_lengths, read_lengths_on_the_host])
+def test_a_planted_fault_passes_eagerly_and_fails_in_replay(engine, honest, plant):
+    eager, replayed, _ = engine.call(eager_and_replayed, plant)
+    assert trees(eager) == trees(honest[0])
+    assert trees(replayed) != trees(eager)
