@@ -97,9 +97,16 @@ def _scratch():
     return tempfile.TemporaryDirectory(prefix="qwen-")
 
 
-@cache
 def miniature(head_size=32, block_size=8, window=None):
-    """Written once a process. The tokenizer is the miniature Kimi's: bytes, and its markers."""
+    """Written once a process. The tokenizer is the miniature Kimi's: bytes, and its markers.
+
+    vLLM's own Qwen3 ignores a `window`, so such a target needs `model_impl="transformers"`.
+    """
+    return _miniature(head_size, block_size, window)
+
+
+@cache
+def _miniature(head_size, block_size, window):
     name = f"{head_size}-{block_size}-{window}"
     return write(Path(_scratch().name) / name, head_size, block_size, window)
 

@@ -171,3 +171,14 @@ def test_the_gpus_kernels_run_end_to_end_over_vllms_triton_back_end():
     with Engine(pair.target) as plain:
         assert_same(answers, plain.generate(prompts, params))
     assert_side_branches_accepted(answers)
+
+
+def trees_around_a_dummy_run(llm):
+    runner = runner_of(llm)
+    runner.speculator.tree.tokens.fill_(7)
+    runner._dummy_run(runner.max_num_reqs * (runner.budget + 1), uniform_decode=True)
+    return runner.speculator.tree.tokens.unique().tolist()
+
+
+def test_a_dummy_run_leaves_the_trees_of_waiting_requests_alone(trees):
+    assert trees.call(trees_around_a_dummy_run) == [7]
