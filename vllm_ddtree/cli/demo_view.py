@@ -14,7 +14,7 @@ from vllm_ddtree.cli.workload import Run
 
 # Each origin's style, name and meaning.
 _ORIGINS = {
-    "spine": ("green", "spine", "the drafter's first choices, all that linear DFlash has"),
+    "spine": ("green", "spine", "the drafter's first choices: linear DFlash's chain"),
     "side": ("bold magenta", "side branch", "its other guesses, which only a tree holds"),
     "lookup": ("bold cyan", "lookup", "a continuation found earlier in the text"),
     BONUS: ("default", "bonus", "the target's own next token, one a step"),
@@ -48,11 +48,12 @@ def show_answer(console: Console, prompt: str, steps: Iterable[Step]) -> list[St
 def show_tree(console: Console, steps: Sequence[Step]) -> None:
     """Draws a step that a chain would have ended early, if there is one."""
 
-    def interest(number: int) -> tuple[bool, bool, int, int]:
+    def interest(number: int) -> tuple[int, ...]:
         step = steps[number]
         kinds = {step.origins[node - 1] for node in step.path}
         is_whole = len(step.pieces) == len(step.path) + 1
-        return is_whole, "side" in kinds, min(len(step.path), 5), len(set(step.parents))
+        leaves = len(step.parents) - len(set(step.parents))
+        return is_whole, "side" in kinds, min(len(step.path), 4), len(kinds), leaves
 
     drafted = [number for number, step in enumerate(steps) if step.labels]
     if not drafted:

@@ -143,7 +143,9 @@ def _serve(
             while True:
                 _answer(pipe, llm, *pipe.recv())
     finally:
-        llm.llm_engine.engine_core.shutdown()
+        # An orderly shutdown takes seconds, and only workers in other processes need it.
+        if llm.llm_engine.vllm_config.parallel_config.distributed_executor_backend != "uni":
+            llm.llm_engine.engine_core.shutdown()
 
 
 def _answer(pipe: Connection, llm: Any, function: Callable[..., Any], args: Any) -> None:
