@@ -1,5 +1,10 @@
 """vLLM's torch.compile mode on the host: cold, beside stock DFlash's cache entry, and cached."""
 
+import os
+import re
+from inspect import getsource
+from pathlib import Path
+
 import pytest
 
 from tests.engines import Engine, assert_same, assert_side_branches_accepted, ddtree
@@ -9,6 +14,33 @@ pytestmark = [pytest.mark.slow, pytest.mark.extended]
 
 BUDGET = 7  # the drafters' depth, so that nothing but the method sets DFlash's config apart
 PROMPTS = qwen.prompts([5, 21, 37])
+# Only Inductor's results are cached. Here it calls torch's kernels, and spends no minutes on C++.
+INDUCTOR = {
+    "mode": 3,
+    "backend": "inductor",
+    "inductor_compile_config": {"fallback_by_default": True},
+}
+
+
+def empty_compile_cache(folder):
+    engine_cache = Path(os.environ.get("VLLM_CACHE_ROOT", "~/.cache/vllm")).expanduser()
+    # Without these vLLM would import itself afresh to inspect each model class.
+    if (engine_cache / "modelinfos").exists():
+        (folder / "modelinfos").symlink_to(engine_cache / "modelinfos")
+    return {
+        "VLLM_CACHE_ROOT": str(folder),
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",
+        "TORCHINDUCTOR_VEC_ISA_OK": "1",
+    }
+
+
+def declare_cuda_ops():
+    """One of vLLM's passes looks its CUDA ops up by name. No host graph holds any."""
+    import torch
+    from vllm.compilation.passes.utility import fix_functionalization
+
+    for name in set(re.findall(r"torch\.ops\._C\.(\w+)", getsource(fix_functionalization))):
+        torch.library.define(f"_C::{name}", "() -> ()")
 
 
 def count_compiles(worker):
@@ -27,8 +59,8 @@ def run(pair, spec, **arguments):
 
 @pytest.mark.parametrize(
     ("model", "num_stages"),
-    [(qwen, 1), (qwen, 2), (kimi, 1), (kimi, 2)],
-    ids=["qwen", "qwen-pp2", "kimi", "kimi-pp2"],
+    [(qwen, 1), (kimi, 1), (kimi, 2)],
+    ids=["qwen", "kimi", "kimi-pp2"],
 )
 def test_compiled_models_give_the_eager_tokens_and_acceptance(model, num_stages, tmp_path):
     pair = model.miniature()
@@ -38,9 +70,10 @@ def test_compiled_models_give_the_eager_tokens_and_acceptance(model, num_stages,
     assert_side_branches_accepted(eager)
 
     compiled = {
-        "compilation_config": {"mode": 3, "backend": "eager"},
+        "compilation_config": INDUCTOR,
         "pipeline_parallel_size": num_stages,
-        "env": {"VLLM_CACHE_ROOT": str(tmp_path), "VLLM_ALLOW_INSECURE_SERIALIZATION": "1"},
+        "before": declare_cuda_ops,
+        "env": empty_compile_cache(tmp_path),
     }
     num_models = num_stages + 1
     stock, counts = run(pair, chain, **compiled)

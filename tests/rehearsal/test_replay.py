@@ -70,8 +70,11 @@ def test_replays_give_the_eager_tokens_and_trees(honest):
 def reallocate_lengths():
     from vllm_ddtree.spec_decode.attention.builder import TreeBuilder
 
+    copies = []  # kept, so that a replay reads stale lengths and not freed memory
+
     def wrap(self, rows, common):
-        return replace(rows, batch=replace(rows.batch, seq_lens=rows.batch.seq_lens.clone()))
+        copies.append(rows.batch.seq_lens.clone())
+        return replace(rows, batch=replace(rows.batch, seq_lens=copies[-1]))
 
     return mock.patch.object(TreeBuilder, "_wrap", wrap)
 
