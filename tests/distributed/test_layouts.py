@@ -133,7 +133,8 @@ def test_drafting_moves_candidates_between_ranks_and_no_logits(layout):
             assert rank["gathered_widths"] == [2 * BUDGET + 1]
 
 
-@layouts(lambda settings: PP in settings)
+# Halved by TP, the drafter's pages hold 144 tokens, and no turn is long enough to share one.
+@layouts(lambda settings: PP in settings and TP not in settings)
 def test_a_turn_reuses_the_pages_that_the_last_one_compacted_as_it_ended(layout):
     run = outcome(layout)
     end, num_at_risk = len(scenario.prompt(4)), 0
