@@ -1,5 +1,6 @@
 """vLLM's real CUDA platform configures each user, and its real dispatcher picks their graphs."""
 
+from copy import deepcopy
 from types import SimpleNamespace
 from unittest import mock
 
@@ -86,7 +87,7 @@ def assert_ours_with_all_defaults_on(user):
 def test_qwen_has_a_full_graph_for_every_batch_that_the_budget_may_pick(qwen):
     user = qwen["defaults"]
     assert_ours_with_all_defaults_on(user)
-    assert user.target == {1: 256, 2: 256, 4: 256, 8: 128, 16: 64, 32: 32}
+    assert user.target == {width + 1: min(256, 1024 // (width + 1)) for width in ladder(31)}
     assert (user.policy_rows, user.drafter) == (1024, 64)
     assert qwen["budget 63"].target[64] == 16
 
@@ -96,7 +97,7 @@ def test_the_drafter_has_graphs_though_its_block_is_wider_than_the_trees(qwen):
 
 
 def test_a_typed_ceiling_holds_for_every_width(qwen):
-    assert qwen["typed ceiling"].target == {1: 256, 2: 128, 4: 64, 8: 32, 16: 16, 32: 8}
+    assert qwen["typed ceiling"].target == {w + 1: 256 // (w + 1) for w in ladder(31)}
     assert set(qwen["typed requests"].target.values()) == {7}
     assert set(qwen["typed list"].target.values()) == {3}
 
@@ -105,12 +106,12 @@ def test_a_typed_ceiling_holds_for_every_width(qwen):
 def test_a_kimi_recipe_has_full_graphs_for_its_largest_batch(name, tmp_path):
     user = on_gpu(*users.KIMI_CHIPS[name], describe_recipe, tmp_path, name)
     assert_ours_with_all_defaults_on(user)
-    assert user.target == dict.fromkeys((1, 2, 4, 8, 16), user.max_num_seqs)
+    assert user.target == {width + 1: user.max_num_seqs for width in ladder(15)}
     assert user.drafter == user.max_num_seqs
 
 
 def compile_keys(folder):
-    from copy import deepcopy
+    from vllm.compilation.caching import aot_compile_hash_factors
 
     arguments = users.qwen(folder, budget=15)
     keys = []
@@ -123,7 +124,7 @@ def compile_keys(folder):
     ):
         changed = deepcopy(arguments)
         changed.speculative_config |= change
-        keys.append(users.configure(changed).compute_hash())
+        keys.append(tuple(aot_compile_hash_factors(users.configure(changed))))
     return keys
 
 

@@ -73,7 +73,7 @@ class PendingReport:
         self._start = previous._end if previous and is_timed else None
 
     def read(self, sampled: list[list[int]]) -> StepReport:
-        seconds = self._start and self._end.since(self._start)
+        seconds = self._end.since(self._start) if self._start else None
         if not self._copies:
             no_width = None if self._has_prefill else 0
             return StepReport(self._num_reqs, no_width, seconds, [], [], self._fallbacks)

@@ -146,11 +146,12 @@ class TreeRunner(GPUModelRunner):
         if self.earlier_stage is not None:
             self.earlier_stage.await_paths()
         elif output is not None and self._report is not None:
-            return ReportingOutput(output, self._report, self.trace and self.trace.note_output)
+            observe = self.trace.note_output if self.trace else None
+            return ReportingOutput(output, self._report, observe)
         return output
 
     def shutdown(self) -> None:
         # These hold the caches and the model's layers.
         for name in ("compactor", "scorer"):
-            vars(self).pop(name, None)
+            self.__dict__.pop(name, None)
         super().shutdown()

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from functools import cache
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import nn
@@ -16,7 +17,16 @@ from vllm_ddtree.spec_decode.attention.mla import MLATreeBuilder, MLATreeImpl
 from vllm_ddtree.spec_decode.support import KV_CACHE_DTYPES, refuse
 
 # Their caches hold K then V in each head's entry, and they write it before attending.
-_GQA_BACKENDS = ("FLASH_ATTN", "FLASHINFER", "TRITON_ATTN", "FLEX_ATTENTION", "CUSTOM")
+_GQA_BACKENDS = ("FLASH_ATTN", "FLASHINFER", "TRITON_ATTN", "CUSTOM")
+# Their caches hold plain latents. In both lists, "CUSTOM" is the host platform's.
+_MLA_BACKENDS = (
+    "TRITON_MLA",
+    "FLASH_ATTN_MLA",
+    "FLASHINFER_MLA",
+    "FLASHMLA",
+    "CUTLASS_MLA",
+    "CUSTOM",
+)
 
 
 def wrap_layers(layers: Iterable[nn.Module], ancestors: torch.Tensor, kernels: str) -> None:
@@ -25,9 +35,8 @@ def wrap_layers(layers: Iterable[nn.Module], ancestors: torch.Tensor, kernels: s
         _check(layer)
         is_mla = isinstance(layer, MLAAttention)
         layer.attn_backend = _tree_backend(layer.attn_backend, is_mla)
-        impl: object = object.__new__(
-            _mix(MLATreeImpl if is_mla else GQATreeImpl, type(layer.impl))
-        )
+        stock: type = type(layer.impl)
+        impl: object = object.__new__(_mix(MLATreeImpl if is_mla else GQATreeImpl, stock))
         vars(impl).update(vars(layer.impl), ancestors=ancestors, requested_kernels=kernels)
         layer.impl = impl
 
@@ -54,8 +63,9 @@ def _check(layer: nn.Module) -> None:
             "they keep state that assumes a chain",
             "pick another target",
         )
-    if isinstance(layer, Attention) and backend.get_name() not in _GQA_BACKENDS:
-        known = ", ".join(_GQA_BACKENDS[:-1])
+    wrapped = _MLA_BACKENDS if isinstance(layer, MLAAttention) else _GQA_BACKENDS
+    if backend.get_name() not in wrapped:
+        known = ", ".join(wrapped[:-1])
         raise refuse(setting, "it has no tree mask", f"set attention_backend to one of {known}")
     scales = (layer._k_scale, layer._v_scale, layer._q_scale)
     if layer.kv_cache_dtype not in KV_CACHE_DTYPES or any(s.numel() > 1 for s in scales):
@@ -74,6 +84,6 @@ def _mix(mixin: type, stock: type) -> type:
 
 
 @cache
-def _tree_backend(stock: type, is_mla: bool) -> type:
+def _tree_backend(stock: Any, is_mla: bool) -> type:
     builder = _mix(MLATreeBuilder if is_mla else TreeBuilder, stock.get_builder_cls())
     return subclass_attention_backend("Tree", stock, builder)

@@ -4,7 +4,7 @@ The layer sends a batch's leading "decode" rows to `forward_mqa` with the weight
 the others to a causal prefill kernel. We count every tree row as a decode row.
 """
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import nn
@@ -16,7 +16,7 @@ from vllm_ddtree.ops.attention.inputs import AttentionShape
 from vllm_ddtree.spec_decode.attention.builder import TreeBuilder, TreeRows, without_speculation
 from vllm_ddtree.spec_decode.attention.views import fp8_dtype, readable
 
-Query = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
+Query: TypeAlias = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
 
 
 class MLATreeBuilder(TreeBuilder):

@@ -1,6 +1,7 @@
 """The token that the target picks at each node: the one plain vLLM would pick there."""
 
 from collections.abc import Iterator
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ from vllm_ddtree.spec_decode.sampling import processors
 from vllm_ddtree.spec_decode.sampling.history import NodeHistory
 from vllm_ddtree.tree import DraftTree
 
-Rows = slice | torch.Tensor
+Rows: TypeAlias = slice | torch.Tensor
 
 
 def request_chunks(cu_num_logits: np.ndarray, vocab_size: int) -> Iterator[tuple[int, int]]:
