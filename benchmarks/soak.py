@@ -11,6 +11,7 @@ import asyncio
 import json
 import os
 import random
+import re
 import statistics
 import subprocess
 import sys
@@ -188,6 +189,8 @@ def judge(server: Server, tally: Tally) -> list[str]:
         f"{metrics['num_preemptions_total']:.0f} preemptions; "
         f"{metrics['prefix_cache_hits_total']:.0f} tokens from the prefix cache"
     )
+    if failed := re.findall(r'HTTP/1.1" 5\d\d', server.log):  # also to clients that had left
+        faults.append(f"the server's log has {len(failed)} replies of 5xx")
     if not accepted:
         faults.append("no draft was accepted")
     if metrics["num_requests_running"] or metrics["kv_cache_usage_perc"]:
@@ -226,7 +229,7 @@ def main() -> int:
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--clients", type=int, default=32)
     parser.add_argument("--seconds", type=int, default=900, help="taking longer counts as a hang")
-    parser.add_argument("--pages", type=int, default=128, help="few enough to force preemption")
+    parser.add_argument("--pages", type=int, default=48, help="few enough to force preemption")
     parser.add_argument("--budget-policy", choices=["adaptive", "fixed"], default="adaptive")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()

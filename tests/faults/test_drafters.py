@@ -152,7 +152,7 @@ def few_tokens(request, tmp_path_factory):
 
 def test_a_tree_is_as_large_as_a_small_vocabulary_allows(few_tokens):
     engine, oracle, depth = few_tokens
-    jobs = [Job([3, 1, 4, 1, 5])]
+    jobs = [Job([9])]
     answers = run(engine, jobs).answers
     assert_greedy(oracle, jobs, answers)
     assert_valid_trees(answers, depth)

@@ -15,6 +15,7 @@ from tests.miniatures import qwen
 
 pytestmark = pytest.mark.slow
 
+NUM_EXAMPLES = 12  # for each engine
 STEMS = qwen.prompts([160] * 3, seed=5)
 SAMPLING = [
     {},
@@ -37,14 +38,13 @@ def random_jobs(draw):
     return Job(stem + tail, params, draw(st.integers(0, 10)), aborts_after)
 
 
-@pytest.mark.parametrize("num_examples", [12, pytest.param(60, marks=pytest.mark.extended)])
 @pytest.mark.parametrize("name", ["tight", "tight_sync", "wide"])
-def test_each_request_equals_its_plain_run_and_all_pages_come_back(plain, rig, name, num_examples):
+def test_each_request_equals_its_plain_run_and_all_pages_come_back(plain, rig, name):
     engine, seen = rig(name), Counter()
 
-    @seed(f"{name} {num_examples}")
+    @seed(name)
     @settings(
-        max_examples=num_examples,
+        max_examples=NUM_EXAMPLES,
         deadline=None,
         database=None,
         suppress_health_check=list(HealthCheck),

@@ -120,6 +120,19 @@ def invent_weights():
     stock, DefaultModelLoader.load_weights = DefaultModelLoader.load_weights, load_weights
 
 
+def let_the_interpreter_convolve():
+    """This kernel's grid function alters the arguments, which only Triton's interpreter minds."""
+    from vllm.model_executor.layers.mamba.ops import causal_conv1d
+
+    class Kernel:
+        def __getitem__(self, grid):
+            return stock[lambda arguments: grid(dict(arguments))]
+
+    if not torch.cuda.is_available():
+        stock = causal_conv1d._causal_conv1d_fwd_kernel
+        causal_conv1d._causal_conv1d_fwd_kernel = Kernel()
+
+
 ROPE = {"rope_type": "default", "rope_theta": 10000.0}
 # The changes to the miniature's config, to the engine's settings, and the reason in the notice.
 CHAIN_TARGETS = {
@@ -153,7 +166,7 @@ CHAIN_TARGETS = {
         "its chunked local attention",
     ),
     "alibi": (
-        {"architectures": ["Step1ForCausalLM"], "model_type": "llama", "head_dim": 16},
+        {"architectures": ["Step1ForCausalLM"], "model_type": "llama", "num_attention_heads": 2},
         {"attention_backend": "TRITON_ATTN"},
         "its ALiBi bias",
     ),
@@ -172,9 +185,15 @@ def test_a_target_that_goes_by_row_gets_an_exact_chain_and_one_notice(kind, tmp_
     def before():
         for stream in (1, 2):
             os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
-        invent_weights()
+        from vllm.model_executor.models import registry
 
-    params = [{"max_tokens": 16}, {"max_tokens": 16, "temperature": 1.0, "seed": 1}]
+        # On an empty cache vLLM would import itself afresh to inspect the model's class.
+        registry._run_in_subprocess = lambda inspect: inspect()
+        invent_weights()
+        let_the_interpreter_convolve()
+
+    greedy = {"max_tokens": 5 if kind == "alibi" else 16}  # its attention runs in the interpreter
+    params = [greedy, greedy | {"temperature": 1.0, "seed": 1}]
     jobs, answers = list(map(Job, qwen.prompts([11, 21]), params)), []
     for spec in (None, ddtree(pair.drafter, 31, context_lookup=True)):
         with rigs.start(pair, spec, before=before, max_num_seqs=2, **settings) as engine:
