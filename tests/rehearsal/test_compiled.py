@@ -71,16 +71,16 @@ def test_compiled_models_give_the_eager_tokens_and_acceptance(model, num_stages,
 
     compiled = {
         "compilation_config": INDUCTOR,
-        "pipeline_parallel_size": num_stages,
         "before": declare_cuda_ops,
         "env": empty_compile_cache(tmp_path),
     }
-    num_models = num_stages + 1
+    # Stock DFlash cannot serve K2.6 over a pipeline.
     stock, counts = run(pair, chain, **compiled)
     assert_same(stock, eager)
-    assert counts == (num_models, 0)
+    assert counts == (2, 0)
+    num_models = num_stages + 1
     for expected in ((num_models, 0), (0, num_models)):
-        answers, counts = run(pair, trees, **compiled)
+        answers, counts = run(pair, trees, pipeline_parallel_size=num_stages, **compiled)
         assert counts == expected
         assert_same(answers, eager)
         assert [answer.lengths for answer in answers] == [answer.lengths for answer in eager]

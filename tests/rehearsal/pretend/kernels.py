@@ -199,7 +199,8 @@ def install(arch, memory):
     machine.chip.arch, machine.chip.memory = arch, memory
     for query in (current_platform.get_device_capability, current_platform.is_arch_support_pdl):
         query.cache_clear()
-    os.environ["VLLM_USE_DEEP_GEMM"] = "0"
+    # One builds its kernels on the device, and the other draws from the device's generator.
+    os.environ.update(VLLM_USE_DEEP_GEMM="0", VLLM_USE_FLASHINFER_SAMPLER="0")
     install_driver(arch)
     implementations.update(machine.python_ops)
     machine.python_ops = implementations
