@@ -21,11 +21,10 @@ def cache_bytes(folder, recipe, change):
     return Core(arguments).runner.extensible_kv_cache.physical_bytes
 
 
-@pytest.mark.parametrize("recipe", ["rtx-pro-6000", "h200"])  # the two with least to spare
-def test_trees_leave_nine_tenths_of_the_cache_that_dflash_has(recipe, tmp_path):
+def test_trees_leave_nine_tenths_of_the_cache_that_dflash_has(tmp_path):
+    recipe = "rtx-pro-6000"  # it has by far the least to spare
     arch, memory = users.KIMI_CHIPS[recipe]
     memory -= users.kimi_bytes_left_out(LAYERS)
     chain = {"method": "dflash", "num_speculative_tokens": 7}
     ours, theirs = (on_gpu(arch, memory, cache_bytes, tmp_path, recipe, c) for c in ({}, chain))
-    print(f"{recipe}: {ours / 2**30:.2f} GiB against {theirs / 2**30:.2f}")
     assert ours >= 0.9 * theirs

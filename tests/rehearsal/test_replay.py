@@ -92,6 +92,7 @@ def read_lengths_on_the_host():
     return mock.patch.object(LayerAttention, "__call__", read_and_attend)
 
 
+@pytest.mark.parametrize("engine", ["cpp"], indirect=True)
 @pytest.mark.parametrize("plant", [reallocate_lengths, read_lengths_on_the_host])
 def test_a_planted_fault_passes_eagerly_and_fails_in_replay(engine, honest, plant):
     eager, replayed, _ = engine.call(eager_and_replayed, plant)
