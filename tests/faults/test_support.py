@@ -44,6 +44,7 @@ ENGINE = {
         "kv_offloading_size": 1,
         "pipeline_parallel_size": 2,
     },
+    "async_scheduling": {"async_scheduling": False, "pipeline_parallel_size": 2},
     "worker_cls": {"worker_cls": STOCK_WORKER},
     "scheduler_cls": {"scheduler_cls": STOCK_SCHEDULER},
 }

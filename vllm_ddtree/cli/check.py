@@ -64,7 +64,7 @@ def inspect(target: str, drafter: str, options: list[str]) -> dict[str, Any]:
             "launch": launch,
         }
     except (ValueError, OSError, NotImplementedError) as error:
-        details = getattr(error, "errors", lambda: [])()
+        details: list[Any] = getattr(error, "errors", list)()
         cause = details[0].get("ctx", {}).get("error") if details else error
         if isinstance(cause, pairing.MisfitError):
             findings += cause.findings

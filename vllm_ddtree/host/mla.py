@@ -136,11 +136,13 @@ class HostMLAImpl(MLACommonImpl[MLACommonMetadata]):
         values = expanded[..., self.qk_nope_head_dim :]
         # torch's fused kernel wants one head size; without it, all scores are held at once.
         size = max(self.qk_head_dim, self.v_head_dim)
+        q, k, v = (
+            F.pad(x, (0, size - x.shape[2])).transpose(0, 1)[None] for x in (query, keys, values)
+        )
         out = F.scaled_dot_product_attention(
-            *(
-                F.pad(x, (0, size - x.shape[2])).transpose(0, 1)[None]
-                for x in (query, keys, values)
-            ),
+            q,
+            k,
+            v,
             attn_mask=causal_lower_right(len(query), len(keys)),
             scale=self.scale,
         )

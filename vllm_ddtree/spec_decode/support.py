@@ -73,6 +73,12 @@ def check_engine(config: "VllmConfig") -> None:
     ):
         if is_on:
             raise refuse(setting, reason)
+    if parallel.pipeline_parallel_size > 1 and not config.scheduler_config.async_scheduling:
+        raise refuse(
+            "async_scheduling off under pipeline parallelism",
+            "the stages stall",
+            "leave async scheduling on",
+        )
     transfer = config.kv_transfer_config
     if transfer is not None and transfer.kv_connector is not None:
         early = "it could save a page before the accepted path is moved into it"
