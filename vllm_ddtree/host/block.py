@@ -4,7 +4,7 @@ The weights flush the caches at every layer, so each torch call between them run
 model the stock block's forty calls cost as much as its matrix products.
 """
 
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -30,7 +30,7 @@ _VLLM_BLOCKS = {
 
 def fuse(block: nn.Module) -> list[nn.Module]:
     """Replace the block's `forward` if we can, and return the linear layers that it now covers."""
-    name = _class_name(block)
+    name = class_name(block)
     if name not in _TRANSFORMERS_BLOCKS | _VLLM_BLOCKS:
         return []
     attention, mlp = block.self_attn, block.mlp
@@ -109,14 +109,26 @@ class FusedBlock:
         heads = layer.num_heads, layer.num_kv_heads, layer.head_size
         self._shape = (*heads, self._matrices[2].num_outputs)
         self._hidden_size = self._matrices[0].num_inputs
-        self._struct = b"".join(matrix.struct for matrix in self._matrices)
-        for norm in norms:
-            self._struct += pack(
-                *(norm.weight, float(norm.variance_epsilon)) if norm else (None, 0)
-            )
-        self._struct += pack(*heads)
+        self._layer, self._norms = layer, norms
+        self._struct = self.struct_with(norms[0])
         self._before = kernel("layers", "before_attention")
         self._after = kernel("layers", "after_attention")
+
+    def struct_with(self, input_norm: Any) -> bytes:
+        struct = b"".join(matrix.struct for matrix in self._matrices)
+        for norm in (input_norm, *self._norms[1:]):
+            struct += pack(*(norm.weight, float(norm.variance_epsilon)) if norm else (None, 0))
+        return struct + pack(*self._shape[:3])
+
+    def store_kv(
+        self, struct: bytes, hidden: torch.Tensor, positions: torch.Tensor, slots: torch.Tensor
+    ) -> None:
+        """The half before attention, for its keys and values alone."""
+        rotary, layer = self._rotary, self._layer
+        rotation = pack_rotation(rotary.cos_sin_cache, rotary.is_neox_style, positions)
+        space = _workspace(len(hidden), self._shape, hidden.dtype)
+        self._before(struct + space.struct + pack(hidden) + rotation)
+        layer.impl.do_kv_cache_update(layer, space.key, space.value, layer.kv_cache, slots)
 
     def as_transformers(
         self,
@@ -163,39 +175,5 @@ class FusedBlock:
         self._after(self._struct + after)
 
 
-def fuse_decoder(decoder: nn.Module) -> None:
-    """Give transformers' Llama a bare loop, if all its blocks are fused."""
-    if _class_name(decoder) == "transformers.models.llama.modeling_llama.LlamaModel":
-        blocks: list[Any] = [
-            (block, getattr(block.forward, "__self__", None)) for block in decoder.layers
-        ]
-        if all(isinstance(fused, FusedBlock) for _, fused in blocks):
-            decoder.forward = partial(_decode, decoder, blocks)
-
-
-def _decode(
-    decoder: nn.Module,
-    blocks: list[tuple[nn.Module, FusedBlock]],
-    *,
-    input_ids: torch.Tensor | None,
-    inputs_embeds: torch.Tensor | None,
-    position_ids: torch.Tensor,
-    **unused: Any,
-) -> tuple[torch.Tensor]:
-    hidden = decoder.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
-    cos, sin = (table.contiguous() for table in decoder.rotary_emb(hidden, position_ids))
-    call = None
-    for block, fused in blocks:
-        if block._forward_hooks or block._forward_pre_hooks:
-            # A drafter's tap keeps the tensor that it sees, so nothing may overwrite that one.
-            hidden, call = block(hidden, position_embeddings=(cos, sin)), None
-            continue
-        if call is None:
-            hidden = hidden.clone(memory_format=torch.contiguous_format)
-            call = fused.in_place(hidden, cos, sin)
-        fused.run(call)
-    return (decoder.norm(hidden),)
-
-
-def _class_name(module: nn.Module) -> str:
+def class_name(module: nn.Module) -> str:
     return f"{type(module).__module__}.{type(module).__name__}"

@@ -12,7 +12,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     UnquantizedEmbeddingMethod,
 )
 
-from vllm_ddtree.host import block, custom_ops
+from vllm_ddtree.host import block, custom_ops, decoder
 from vllm_ddtree.host.linear import Linear, pack_linear
 from vllm_ddtree.ops.backend import Backend
 
@@ -24,7 +24,7 @@ def accelerate(models: Iterable[nn.Module], backend: Backend, fuse_blocks: bool)
     if fuse_blocks and backend == "cpp":
         fused = {linear for module in modules for linear in block.fuse(module)}
         for module in modules:
-            block.fuse_decoder(module)
+            decoder.fuse(module)
     products = _Products(backend)
     for module in modules:
         if block.is_unquantized(module) and hasattr(module, "weight"):

@@ -6,6 +6,7 @@ from typing import TypeAlias
 import numpy as np
 import torch
 from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.sample.greedy_argmax import greedy_argmax
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import (
     _iter_request_chunks,
@@ -44,15 +45,13 @@ class Picker:
 
     def __call__(self, logits: torch.Tensor, batch: InputBatch, tree: DraftTree) -> torch.Tensor:
         """[num_logits]. Only the entries on a request's accepted path are sure to be set."""
-        slots = batch.idx_mapping_np
-        is_cheap = not (
-            self._sampler.sampling_states.temperature.np[slots].any()
-            or self._sampler.needs_logits_processing[slots].any()
-        )
-        reads_are_free = self._layout.backend != "triton"
-        if reads_are_free and not self.has_custom_processor(slots) and not is_cheap:
+        sampler, slots = self._sampler, batch.idx_mapping_np
+        if self._layout.backend == "triton" or self.has_custom_processor(slots):
+            return self.at_every_node(logits, batch)
+        temperatures = sampler.sampling_states.temperature.np[slots]
+        if temperatures.any() or sampler.needs_logits_processing[slots].any():
             return self._along_path(logits, batch, tree)
-        return self.at_every_node(logits, batch)
+        return greedy_argmax(logits)
 
     def at_every_node(self, logits: torch.Tensor, batch: InputBatch) -> torch.Tensor:
         """For a GPU, where finding out which nodes the walk reaches would mean waiting for it."""
