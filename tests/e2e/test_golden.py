@@ -57,16 +57,16 @@ def test_tokens_and_acceptance_match_alone_and_in_a_batch(page_size, budget):
     for answers in (alone, together):
         assert [answer.tokens for answer in answers] == TOKENS
         assert_side_branches_accepted(answers)
-        lengths = [n for answer in answers for n in answer.lengths_within(len(answer.tokens))]
-        assert mean(lengths) == pytest.approx(golden_mean(budget), rel=0.01)
-        for answer, case in zip(answers, GOLDEN, strict=True):
-            expected = case["acceptance"][f"ddtree-{budget}"]
-            found = answer.lengths_within(len(answer.tokens))
-            assert len(found) == len(expected)
+        # The answers are as long, so this holds the mean acceptance, less what ran past their ends.
+        num_steps = sum(len(answer.lengths_within(len(answer.tokens))) for answer in answers)
+        golden = [case["acceptance"][f"ddtree-{budget}"] for case in GOLDEN]
+        assert num_steps == pytest.approx(sum(map(len, golden)), rel=0.01)
+        for answer, case, expected in zip(answers, GOLDEN, golden, strict=True):
             # The authors' token buffer ends `budget + 1` past the limit. Below a budget of 7 that
-            # cuts the drafter's block of 8 short in the last step, which shifts their depths.
-            whole_blocks = len(answer.lengths_within(min(len(answer.tokens), 64 + budget - 5)))
-            assert found[:whole_blocks] == expected[:whole_blocks]
+            # cuts the drafter's block of 8 short in the last steps, which shifts their depths.
+            whole_blocks = min(len(answer.tokens), 64 + budget - 5)
+            found = answer.lengths_within(whole_blocks)
+            assert found == (expected if budget >= 7 else expected[: len(found)])
             if budget == 15:
                 first = {key: answer.steps[0][key] for key in ("tokens", "parents")}
                 assert first == case["first_tree_15"]
