@@ -1,10 +1,13 @@
 """Engines that stay alive and take turns, so that a drifting machine slows all of them alike."""
 
 import json
+import os
 import shutil
+import signal
 import sys
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
@@ -62,7 +65,14 @@ class Score:
         }
 
 
+def _signal(engine: Engine, number: signal.Signals) -> None:
+    with suppress(ProcessLookupError):  # its next call says why it ended
+        os.kill(engine.pid, number)
+
+
 class Contest:
+    """Engines are suspended between turns, or their gloo threads would keep waking the cores."""
+
     def __init__(self) -> None:
         self.engines: dict[str, Engine] = {}
 
@@ -74,18 +84,26 @@ class Contest:
             for name in names:
                 self.engines[name] = Engine(name, arguments[name])
             for name in names:
-                self.engines[name].wait()
+                _signal(self.engines[name].wait(), signal.SIGSTOP)
 
     def keep_only(self, names: Iterable[str]) -> None:
         for name in set(self.engines) - set(names):
+            _signal(self.engines[name], signal.SIGCONT)
             self.engines.pop(name).close()
+
+    def call(self, name: str, function: Callable[..., Any], *args: Any) -> Any:
+        engine = self.engines[name]
+        _signal(engine, signal.SIGCONT)
+        result = engine.call(function, *args)
+        _signal(engine, signal.SIGSTOP)
+        return result
 
     def first_pass(self, names: Sequence[str], workload: Workload) -> dict[str, Run]:
         """One run each. It warms every engine up, and an adaptive budget learns from it."""
         runs = {}
         for name in names:
-            self.engines[name].call(driver.run, replace(workload.warm_up(), max_tokens=4))
-            runs[name] = self.engines[name].call(driver.run, workload)
+            self.call(name, driver.run, replace(workload.warm_up(), max_tokens=4))
+            runs[name] = self.call(name, driver.run, workload)
             log(f"first pass: {name} {runs[name].speed:.1f} tokens/s")
         return runs
 
@@ -97,7 +115,7 @@ class Contest:
         for number in range(1, rounds + 1):
             for key, workload in workloads.items():
                 for name in order:
-                    scores[name].runs[key].append(self.engines[name].call(driver.run, workload))
+                    scores[name].runs[key].append(self.call(name, driver.run, workload))
                 order = order[1:] + order[:1]
             speeds = ", ".join(f"{name} {scores[name].speeds()[-1]:.0f}" for name in names)
             log(f"round {number} of {rounds}: {speeds}")

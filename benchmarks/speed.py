@@ -87,7 +87,7 @@ class Suites:
             self.announce(names[0])
 
     def announce(self, name: str) -> None:
-        setting = self.contest.engines[name].call(driver.describe)
+        setting = self.contest.call(name, driver.describe)
         self.record.data |= setting
         print(
             f"{options.models(self.args)[0]} on {setting['device']}, {setting['dtype']}. Speeds "
@@ -184,8 +184,10 @@ class Suites:
             self.announce("float32")
         workload = Workload(mixed(self.eval, _FEW_PROMPTS), max_tokens=self.args.max_tokens // 2)
         self.contest.first_pass(["float32"], workload.warm_up())
-        engine = self.contest.engines["float32"]
-        rounds = [engine.call(driver.time_parts, workload) for _ in range(self.args.rounds)]
+        rounds = [
+            self.contest.call("float32", driver.time_parts, workload)
+            for _ in range(self.args.rounds)
+        ]
         groups = {part: [part] for part in rounds[0]} | {"Our own work": list(_OWN_PARTS)}
         rows = [["Part", "ms", "Share"]]
         for name, parts in groups.items():
