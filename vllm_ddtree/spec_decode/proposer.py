@@ -18,6 +18,7 @@ from vllm_ddtree.spec_decode.packing import pack
 from vllm_ddtree.tree import Candidates, DraftTree, Noise, build_tree
 from vllm_ddtree.tree.calibration import noise_weights
 from vllm_ddtree.tree.lookup import find_lookup
+from vllm_ddtree.tree.lookup.constants import LOOKAHEAD
 
 
 class TreeProposer(DFlashSpeculator):
@@ -47,6 +48,8 @@ class TreeProposer(DFlashSpeculator):
         # [num_tokens], set by the runner when the step just verified held trees.
         self.source_rows: torch.Tensor | None = None
         self._skip_noise = False
+        # The most nodes that will be verified of the trees being drafted.
+        self._width = self.budget
         # All ones during a dummy run, whose made-up slots may be those of live requests.
         self._slot_mask = torch.zeros((), dtype=torch.int64, device=device)
 
@@ -90,6 +93,8 @@ class TreeProposer(DFlashSpeculator):
             (last_hidden_states,) = _paths_first([last_hidden_states], rows, input_batch)
         if is_dummy := kwargs.get("dummy_run", False):
             self._slot_mask.fill_(-1)
+        elif self.device.type == "cpu":  # a graph must serve any width
+            self._width = kwargs.get("num_speculative_tokens") or self.budget
         try:
             return super().propose(
                 input_batch,
@@ -101,7 +106,7 @@ class TreeProposer(DFlashSpeculator):
                 **kwargs,
             )
         finally:
-            self._skip_noise = False
+            self._skip_noise, self._width = False, self.budget
             if is_dummy:
                 self._slot_mask.zero_()
 
@@ -122,21 +127,30 @@ class TreeProposer(DFlashSpeculator):
             num_tokens_across_dp,
             cudagraph_runtime_mode,
         )
-        num_rows = num_reqs * self.depth
-        rows = hidden_states.index_select(0, self.sample_indices[:num_rows])
-        candidates = self.head(rows, self.budget, self._noise(num_rows))
-        idx_mapping = self.sample_idx_mapping[: num_rows : self.depth] | self._slot_mask
+        rows = hidden_states.index_select(0, self._reachable(self.sample_indices, num_reqs))
+        candidates = self.head(rows, self.budget, self._noise(num_reqs))
+        slots = self.sample_idx_mapping[: num_reqs * self.depth : self.depth]
+        idx_mapping = slots | self._slot_mask
         self._build(candidates, idx_mapping)
         pack(self.tree, idx_mapping, out=self.draft_tokens[:num_reqs])
 
-    def _noise(self, num_rows: int) -> Noise | None:
+    def _reachable(self, by_draft_row: torch.Tensor, num_reqs: int) -> torch.Tensor:
+        """Leave out the depths that cannot change a tree's first nodes: the head is dear."""
+        values = by_draft_row[: num_reqs * self.depth]
+        depth = min(self._width, self.max_depth)
+        if self.options.context_lookup:
+            depth = max(depth, LOOKAHEAD)
+        return values if depth >= self.depth else values.view(num_reqs, -1)[:, :depth].flatten()
+
+    def _noise(self, num_reqs: int) -> Noise | None:
         """The noise with which the target will sample each drafted position."""
         if self._skip_noise:
             return None
-        slots = self.sample_idx_mapping[:num_rows]
-        weights = noise_weights(self.temperature[slots], self.sample_depths[:num_rows])
+        slots = self._reachable(self.sample_idx_mapping, num_reqs)
+        depths = self._reachable(self.sample_depths, num_reqs)
+        weights = noise_weights(self.temperature[slots], depths)
         # A draw is keyed on the position before the token drawn.
-        positions = self.sample_pos[:num_rows] - 1
+        positions = self._reachable(self.sample_pos, num_reqs) - 1
         return Noise(self.seeds[slots], positions, *weights, use_fp64=self.use_fp64_gumbel)
 
     def _build(self, candidates: Candidates, idx_mapping: torch.Tensor) -> None:
