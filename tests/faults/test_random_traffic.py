@@ -76,6 +76,7 @@ def one_round(llm, index):
     lengths = [length for answer in found.answers for length in answer.lengths]
     num_steps, acceptance = len(found.batches), sum(lengths) / len(lengths)
     del found, jobs, prompts
+    llm.llm_engine.do_log_stats()  # vLLM keeps a list for each step since its last log line
     gc.collect()
     return num_steps, acceptance, len(gc.get_objects()), psutil.Process().memory_info().rss
 
