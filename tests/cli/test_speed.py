@@ -40,7 +40,7 @@ def test_every_suite_runs(engine_flags, tmp_path, capsys):
     printed = capsys.readouterr().out
     assert all(f"### {title}\n" in printed for title in tables)
     greedy = tables["Batch 1, greedy (1 prompts a set, 16 new tokens)"]["rows"]
-    assert len(greedy) == 8 and {row[-1] for row in greedy[1:]} == {"2/2"}
+    assert len(greedy) == 9 and {row[-1] for row in greedy[1:]} == {"2/2"}
     loaded = tables["Concurrency 4, greedy (8 requests, 16 new tokens)"]
     assert len(loaded["raw"]["random-ddtree"]["mixed"]) == 2
     own = tables["A float32 step with a tree of 15 and lookup"]["rows"][-1]
