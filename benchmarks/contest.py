@@ -1,21 +1,18 @@
 """Engines that stay alive and take turns, so that a drifting machine slows all of them alike."""
 
 import json
-import os
 import shutil
-import signal
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
 from typing import Any
 
-from vllm_ddtree.cli import driver
-from vllm_ddtree.cli.engine import Engine
-from vllm_ddtree.cli.workload import Run, Workload
+from vllm_ddtree.cli.engines import driver
+from vllm_ddtree.cli.engines.local import Engine
+from vllm_ddtree.cli.engines.workload import Run, Workload
 
 _STARTED = time.monotonic()
 _STARTS_AT_ONCE = 2
@@ -65,13 +62,8 @@ class Score:
         }
 
 
-def _signal(engine: Engine, number: signal.Signals) -> None:
-    with suppress(ProcessLookupError):  # its next call says why it ended
-        os.kill(engine.pid, number)
-
-
 class Contest:
-    """Engines are suspended between turns, or their gloo threads would keep waking the cores."""
+    """Engines are suspended between their turns."""
 
     def __init__(self) -> None:
         self.engines: dict[str, Engine] = {}
@@ -84,18 +76,16 @@ class Contest:
             for name in names:
                 self.engines[name] = Engine(name, arguments[name])
             for name in names:
-                _signal(self.engines[name].wait(), signal.SIGSTOP)
+                self.engines[name].wait().suspend()
 
     def keep_only(self, names: Iterable[str]) -> None:
         for name in set(self.engines) - set(names):
-            _signal(self.engines[name], signal.SIGCONT)
             self.engines.pop(name).close()
 
     def call(self, name: str, function: Callable[..., Any], *args: Any) -> Any:
         engine = self.engines[name]
-        _signal(engine, signal.SIGCONT)
         result = engine.call(function, *args)
-        _signal(engine, signal.SIGSTOP)
+        engine.suspend()
         return result
 
     def first_pass(self, names: Sequence[str], workload: Workload) -> dict[str, Run]:

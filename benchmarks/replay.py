@@ -11,7 +11,15 @@ import torch.nn.functional as F
 
 from examples.train_drafter.drafter import Drafter
 from examples.train_drafter.target import Answer, Target
-from vllm_ddtree.tree import Candidates, DraftTree, Lookup, build_tree, top_candidates
+from vllm_ddtree.tree import (
+    Candidates,
+    DraftTree,
+    Lookup,
+    grow_tree,
+    marginal_edges,
+    mix_in_lookup,
+    top_candidates,
+)
 from vllm_ddtree.tree.calibration import noise_weights
 from vllm_ddtree.tree.lookup import find_lookup
 
@@ -102,15 +110,11 @@ def _fields(candidates: Candidates) -> tuple[torch.Tensor, ...]:
 def walk(drafts: Drafts, budget: int, *, coupled: bool = True, lookup: bool = False) -> Walk:
     count = len(drafts.roots)
     tree = DraftTree.empty(count, budget, "cpu")
-    build_tree(
-        tree,
-        drafts.coupled if coupled else drafts.plain,
-        torch.arange(count),
-        torch.zeros(count, dtype=torch.bool),
-        drafts.lookup(budget) if lookup else None,
-        max_depth=budget,
-        backend="cpp",
-    )
+    edges = marginal_edges(drafts.coupled if coupled else drafts.plain, count, backend="cpp")
+    if lookup:
+        edges = mix_in_lookup(edges, drafts.lookup(budget), backend="cpp")
+    spine_only = torch.zeros(count, dtype=torch.bool)
+    grow_tree(tree, edges, torch.arange(count), spine_only, max_depth=budget, backend="cpp")
     # Parents come first, so one pass over the nodes follows the true path from every root.
     truth = drafts.truth(budget)
     reached, depth = torch.zeros(2, count, dtype=torch.int64)

@@ -2,82 +2,45 @@
 
     python -m benchmarks.scaling [--context 256] [--batch 2] [--target T --drafter D]
 
-The tree's part is ranking the drafter's logits, context lookup, building, layout, the walk and
-compaction. Attention is the target's layers on the same steps. Exits with 1 if the tree's part
+The tree's part is ranking the drafter's logits, context lookup, growing, layout, the walk and
+the commit. Attention is the target's layers on the same steps. Exits with 1 if the tree's part
 grows faster. Runs on one rank, eagerly, on the miniature pair unless another is named.
 """
 
 import argparse
 import statistics
 import sys
-import time
-from collections import Counter
-from contextlib import ExitStack
-from unittest.mock import patch
 
-import torch
-
-import tests.conftest  # noqa: F401  # picks the host platform if there is no GPU
-from tests.engines import Engine, ddtree, runner_of
-from tests.miniatures import qwen
+from vllm_ddtree._harness.engine import ChildEngine, runner_of
+from vllm_ddtree._harness.miniatures import qwen
+from vllm_ddtree._harness.settings import ddtree, set_environment
 
 SCALE = 10
 NUM_STEPS = 12
 ATTENTION = "attention"
+TREE = ("rank", "lookup", "grow", "layout", "walk", "commit")
 
 
-def parts_of(runner) -> list[tuple[str, object, str]]:
-    from vllm_ddtree.spec_decode import draft_head, proposer, scorer
-
-    return [
-        ("rank", draft_head, "top_candidates"),
-        ("lookup", proposer, "find_lookup"),
-        ("build", proposer, "build_tree"),
-        ("build", proposer, "pack"),
-        ("layout", runner.layout, "write"),
-        ("walk", scorer, "accept"),
-        ("compaction", runner, "compactor"),
-        *((ATTENTION, layer.impl, "forward") for layer in runner._tree_layers().values()),
-    ]
-
-
-def time_steps(llm, context: int, batch: int) -> list[Counter]:
+def time_steps(llm, context: int, batch: int) -> list[dict[str, float]]:
     """Seconds by part, for steps in which every request verifies a tree."""
     from vllm import SamplingParams
 
-    engine, runner, step = llm.llm_engine, runner_of(llm), Counter()
+    from vllm_ddtree.spec_decode.observe import timing
 
-    def now() -> float:
-        if runner.device.type != "cpu":
-            torch.accelerator.synchronize()
-        elif torch.get_num_threads() == 1:
-            return time.thread_time()  # which a busy machine does not disturb
-        return time.perf_counter()
-
-    def timed(part: str, function):
-        def run(*args, **kwargs):
-            start = now()
-            result = function(*args, **kwargs)
-            step[part] += now() - start
-            return result
-
-        return run
-
+    engine, layers = llm.llm_engine, runner_of(llm).tree_layers().values()
+    attention = [(ATTENTION, layer.impl, "forward") for layer in layers]
     params = SamplingParams(temperature=0, max_tokens=None, ignore_eos=True, detokenize=False)
     waiting = set(map(str, range(batch)))
     for name, prompt in zip(sorted(waiting), qwen.prompts([context] * batch), strict=True):
         engine.add_request(name, {"prompt_token_ids": prompt}, params)
-    names, steps = list(waiting), []
+    names = list(waiting)
     while waiting:
         waiting -= {output.request_id for output in engine.step()}
-    with ExitStack() as patches:
-        for part, owner, name in parts_of(runner):
-            patches.enter_context(patch.object(owner, name, timed(part, getattr(owner, name))))
-        for _ in range(NUM_STEPS):
-            step.clear()
-            if len(engine.step()) != batch:
-                raise RuntimeError("a request ended or was preempted; raise --kv-cache-gib")
-            steps.append(step.copy())
+    llm.collective_rpc(timing.start_breakdown, args=(attention,))
+    for _ in range(1 + NUM_STEPS):  # the first began before the timer did
+        if len(engine.step()) != batch:
+            raise RuntimeError("a request ended or was preempted; raise --kv-cache-gib")
+    (steps,) = llm.collective_rpc(timing.stop_breakdown)
     engine.abort_request(names)
     engine.step()
     return steps
@@ -97,36 +60,37 @@ def main() -> int:
     args = parser.parse_args()
     if bool(args.target) != bool(args.drafter):
         parser.error("give both --target and --drafter, or neither for the miniature")
+    set_environment()
     target = args.target or qwen.miniature().target
     spec = ddtree(args.drafter or qwen.miniature().drafter, args.budget, context_lookup=True)
     shapes = [(args.context * c, args.batch * b) for b in (1, SCALE) for c in (1, SCALE)]
     context, batch = shapes[-1]
-    with Engine(
-        target,
-        spec,
-        dtype=args.dtype,
-        enforce_eager=True,
-        async_scheduling=False,
-        max_model_len=context + 1024,
-        max_num_seqs=batch,
+    arguments = {
+        "model": str(target),
+        "speculative_config": spec,
+        "dtype": args.dtype,
+        "enforce_eager": True,
+        "async_scheduling": False,
+        "max_model_len": context + 1024,
+        "max_num_seqs": batch,
         # Prompts advance together, so that none is far into its answer when timing starts.
-        max_num_batched_tokens=batch * 256,
-        long_prefill_token_threshold=256,
-        kv_cache_memory_bytes=int((args.kv_cache_gib or (3 if args.target else 0.25)) * 2**30),
-    ) as engine:
+        "max_num_batched_tokens": batch * 256,
+        "long_prefill_token_threshold": 256,
+        "kv_cache_memory_bytes": int((args.kv_cache_gib or (3 if args.target else 0.25)) * 2**30),
+    }
+    with ChildEngine(arguments) as engine:
         engine.call(time_steps, *shapes[0])  # warms up
         timings = [engine.call(time_steps, *shape) for shape in shapes]
 
-    ours = [part for part in timings[0][0] if part != ATTENTION]
     medians = [{part: statistics.median(s[part] for s in t) for part in t[0]} for t in timings]
-    columns = ["context", "batch", *ours, "tree", ATTENTION, "tree x", "attention x"]
+    columns = ["context", "batch", *TREE, "tree", ATTENTION, "tree x", "attention x"]
     print("Microseconds a step, and growth over the first row")
     print("".join(f"{column:>12}" for column in columns))
     grows_faster = False
     for shape, median in zip(shapes, medians, strict=True):
-        median["tree"] = sum(median[part] for part in ours)
+        median["tree"] = sum(median[part] for part in TREE)
         growth = [median[part] / medians[0][part] for part in ("tree", ATTENTION)]
-        cells = [*shape, *(round(1e6 * median[part]) for part in (*ours, "tree", ATTENTION))]
+        cells = [*shape, *(round(1e6 * median[part]) for part in (*TREE, "tree", ATTENTION))]
         print("".join(f"{cell:>12}" for cell in (*cells, *(f"{g:.2f}" for g in growth))))
         grows_faster |= growth[0] > growth[1]
     print(f"The tree's part grows {'' if grows_faster else 'no '}faster than attention.")

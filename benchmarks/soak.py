@@ -26,9 +26,9 @@ import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-import tests.conftest  # noqa: F401  # picks the host platform if there is no GPU
-from tests.miniatures import qwen
-from tests.servers import Server
+from vllm_ddtree._harness.miniatures import qwen
+from vllm_ddtree._harness.server import ChildServer
+from vllm_ddtree._harness.settings import set_environment
 
 MAX_MODEL_LEN = 384
 # Each request is repeated about this often, which gives prefix-cache hits.
@@ -101,7 +101,7 @@ async def ask(client: openai.AsyncOpenAI, request: dict, stream=False, num_chunk
     return answer
 
 
-async def in_parallel(server: Server, num_clients: int, items: list, work) -> None:
+async def in_parallel(server: ChildServer, num_clients: int, items: list, work) -> None:
     """`work(client, item)` for every item, on clients with a connection each."""
     queue = iter(items)
 
@@ -139,12 +139,14 @@ async def try_one(client, kind: str, request: dict, expected: dict, luck: float)
     return None if is_right else f"wrong tokens for {request}: {answer}, not {expected}"
 
 
-def resident_bytes(server: Server) -> int:
+def resident_bytes(server: ChildServer) -> int:
     front = psutil.Process(server.pid)
     return sum(process.memory_info().rss for process in (front, *front.children(recursive=True)))
 
 
-async def soak(server: Server, cases: list[tuple[dict, dict]], args: argparse.Namespace) -> Tally:
+async def soak(
+    server: ChildServer, cases: list[tuple[dict, dict]], args: argparse.Namespace
+) -> Tally:
     generator, tally = random.Random(args.seed), Tally()
     shares = {"whole": 40, "streamed": 40, "hung up": 8, "gave up": 4, "invalid": 8}
     kinds = generator.choices(list(shares), list(shares.values()), k=args.requests)
@@ -168,10 +170,10 @@ async def soak(server: Server, cases: list[tuple[dict, dict]], args: argparse.Na
     return tally
 
 
-def metrics_when_idle(server: Server) -> Counter:
+def metrics_when_idle(server: ChildServer) -> Counter:
     for _ in range(100):
         values: Counter = Counter()
-        for family in text_string_to_metric_families(server.http.get("/metrics").text):
+        for family in text_string_to_metric_families(server.get("/metrics")):
             for sample in family.samples:
                 values[sample.name.removeprefix("vllm:")] += sample.value
         if not values["num_requests_running"] + values["kv_cache_usage_perc"]:
@@ -180,7 +182,7 @@ def metrics_when_idle(server: Server) -> Counter:
     return values
 
 
-def judge(server: Server, tally: Tally) -> list[str]:
+def judge(server: ChildServer, tally: Tally) -> list[str]:
     faults, metrics = list(tally.faults), metrics_when_idle(server)
     print(f"{tally.counts.total()} requests: {dict(tally.counts)}")
     steps, accepted = (metrics[f"spec_decode_num_{n}_total"] for n in ("drafts", "accepted_tokens"))
@@ -203,7 +205,7 @@ def judge(server: Server, tally: Tally) -> list[str]:
     return faults
 
 
-def bench_serve(server: Server, num_clients: int) -> list[str]:
+def bench_serve(server: ChildServer, num_clients: int) -> list[str]:
     num_prompts = 2 * num_clients
     with tempfile.TemporaryDirectory() as folder:
         result = Path(folder) / "result.json"
@@ -237,6 +239,7 @@ def main() -> int:
         parser.error("give both --target and --drafter, or neither for the miniature")
     if args.requests < 100 or args.clients < 1:
         parser.error("memory needs at least 100 --requests to be judged, from 1 or more --clients")
+    set_environment()
     target = args.target or str(qwen.miniature().target)
     spec = {"method": "ddtree", "model": args.drafter or str(qwen.miniature().drafter)}
     spec["speculator_options"] = {"budget_policy": args.budget_policy}
@@ -249,10 +252,10 @@ def main() -> int:
         cases.append((request, await ask(client, request)))
 
     requests = make_requests(args.requests // REPEATS, target, random.Random(args.seed))
-    with Server(target, **flags) as plain:
+    with ChildServer(target, **flags) as plain:
         asyncio.run(in_parallel(plain, args.clients, requests, note_answer))
     cases.sort(key=lambda case: case[0]["seed"])
-    with Server(target, spec, **flags) as server:
+    with ChildServer(target, spec, **flags) as server:
         start = time.monotonic()
         tally = asyncio.run(soak(server, cases, args))
         print(f"soaked for {time.monotonic() - start:.0f} s")

@@ -17,12 +17,13 @@ from statistics import median
 from typing import Any
 
 from benchmarks.contest import Contest, Record, Score, log, write_random_drafter
-from vllm_ddtree.cli import driver, options, variants
-from vllm_ddtree.cli.builtin_prompts import PROMPTS, WARM_UP_PROMPTS
+from vllm_ddtree.cli import options
+from vllm_ddtree.cli.engines import driver, variants
+from vllm_ddtree.cli.engines.machine import choose_platform
+from vllm_ddtree.cli.engines.workload import Run, Workload, evenly_spaced
 from vllm_ddtree.cli.errors import CommandError
-from vllm_ddtree.cli.machine import choose_platform
-from vllm_ddtree.cli.prompts import read_prompts
-from vllm_ddtree.cli.workload import Prompt, Run, Workload, evenly_spaced
+from vllm_ddtree.cli.prompts import Prompt, read_prompts
+from vllm_ddtree.cli.prompts.builtin import PROMPTS, WARM_UP_PROMPTS
 
 SUITES = ("greedy", "sampled", "load", "overhead")
 # Before a variant's name, this gives it a drafter that knows nothing.

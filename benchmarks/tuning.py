@@ -11,11 +11,13 @@ from statistics import median
 
 from benchmarks.contest import Contest, Record
 from benchmarks.speed import mixed, read_sets
-from vllm_ddtree.cli import options, tune, variants
-from vllm_ddtree.cli.builtin_prompts import PROMPTS
+from vllm_ddtree.cli import options
+from vllm_ddtree.cli.engines import variants
+from vllm_ddtree.cli.engines.machine import choose_platform
+from vllm_ddtree.cli.engines.workload import Workload
 from vllm_ddtree.cli.errors import CommandError
-from vllm_ddtree.cli.machine import choose_platform
-from vllm_ddtree.cli.workload import Workload
+from vllm_ddtree.cli.prompts.builtin import PROMPTS
+from vllm_ddtree.cli.tune.command import survey
 
 
 def compare(args: argparse.Namespace, contest: Contest) -> None:
@@ -25,7 +27,7 @@ def compare(args: argparse.Namespace, contest: Contest) -> None:
     arguments = options.engine_arguments(args, max_model_len=2048, kv_cache_memory_bytes=2**28)
     wide = variants.speculative_config("ddtree", args.max_budget, drafter)
     choose_platform()
-    forecast, setting = tune.survey(arguments | {"speculative_config": wide}, workload)
+    forecast, setting = survey(arguments | {"speculative_config": wide}, workload)
 
     ranked = sorted(filter(None, forecast.step_ms), key=forecast.speed, reverse=True)
     budgets = {f"budget {budget}": budget for budget in sorted(ranked[: args.rivals])}

@@ -1,44 +1,20 @@
-"""Real engines for tests, each in its own process, forked from one that has imported vLLM."""
+"""Real engines for tests, each in its own process, and what they answer."""
 
 import json
-import multiprocessing
-import os
-import traceback
 from dataclasses import dataclass, field
-from functools import cache
 from itertools import accumulate
 from pathlib import Path
 
-import cloudpickle
-
 import vllm_ddtree
+from vllm_ddtree._harness.engine import ChildEngine, runner_of
+from vllm_ddtree._harness.errors import ChildError as EngineError
+from vllm_ddtree._harness.settings import SMALL_ENGINE, ddtree
 
 DEMO_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEMO_DRAFTER = str(Path(vllm_ddtree.__file__).parent / "demo_drafter")
 GOLDEN = json.loads((Path(__file__).parent / "data" / "golden_smollm2.json").read_text())["cases"]
-DEFAULTS = {
-    "dtype": "float32",
-    "max_model_len": 512,
-    "max_num_seqs": 16,
-    "max_num_batched_tokens": 2048,
-    "kv_cache_memory_bytes": 2**28,
-    "disable_log_stats": False,
-}
 
-
-def ddtree(drafter, budget=15, **options):
-    """A speculative config. Unless told otherwise, the paper's algorithm."""
-    options = {"budget_policy": "fixed", "context_lookup": False} | options
-    return {
-        "method": "ddtree",
-        "model": str(drafter),
-        "num_speculative_tokens": budget,
-        "speculator_options": options,
-    }
-
-
-class EngineError(Exception):
-    """Raised in an engine's process. The message holds the traceback."""
+__all__ = ["EngineError", "ddtree", "runner_of"]
 
 
 @dataclass
@@ -84,11 +60,6 @@ def is_ddtree(llm):
     return spec is not None and spec.custom_method == "ddtree"
 
 
-def runner_of(llm):
-    """The model runner of an engine with one rank."""
-    return llm.llm_engine.model_executor.driver_worker.worker.model_runner
-
-
 def take_steps(llm):
     """The verify steps since the last call, by the request's id as the caller gave it."""
     steps = {}
@@ -122,82 +93,19 @@ def generate(llm, prompts, params):
     return to_answers(outputs, take_steps(llm))
 
 
-@cache
-def warm_context():
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.warm_imports"])
-    return context
-
-
-def _serve(pipe, environment, payload):
-    os.environ.clear()
-    os.environ.update(environment)
-    llm = None
-    while payload is not None:
-        try:
-            function, args = cloudpickle.loads(payload)
-            if llm is None:
-                llm, result = function(*args), None
-            else:
-                result = function(llm, *args)
-            pipe.send_bytes(cloudpickle.dumps((True, result)))
-        except BaseException:
-            pipe.send_bytes(cloudpickle.dumps((False, traceback.format_exc())))
-        payload = pipe.recv_bytes() or None
-    if llm is not None:
-        llm.llm_engine.engine_core.shutdown()
-
-
-def _start(arguments, before):
-    from vllm import LLM
-
-    if before is not None:
-        before()
-    return LLM(**arguments)
-
-
-class Engine:
-    """An `LLM` in another process. `before` runs there first, and `env` is added to its own."""
+class Engine(ChildEngine):
+    """Ready when it returns."""
 
     def __init__(self, model, speculative_config=None, *, env=None, before=None, **arguments):
-        arguments = (
-            DEFAULTS | {"model": str(model), "speculative_config": speculative_config} | arguments
-        )
-        environment = {**os.environ, "VLLM_ENABLE_V1_MULTIPROCESSING": "0", **(env or {})}
-        self._pipe, theirs = multiprocessing.Pipe()
-        payload = cloudpickle.dumps((_start, (arguments, before)))
-        self._process = warm_context().Process(target=_serve, args=(theirs, environment, payload))
-        self._process.start()
-        theirs.close()
+        own = {"model": str(model), "speculative_config": speculative_config}
+        arguments = SMALL_ENGINE | {"disable_log_stats": False} | own | arguments
+        super().__init__(arguments, before=before, env=env)
         try:
-            self._reply()
+            self.wait()
         except BaseException:
             self.close()
             raise
 
-    def call(self, function, *args):
-        """`function(llm, *args)`, run in the engine's process."""
-        self._pipe.send_bytes(cloudpickle.dumps((function, args)))
-        return self._reply()
-
     def generate(self, prompts, params=None, **more):
         """Greedy and 32 tokens unless told otherwise. A prompt is text or a list of token ids."""
         return self.call(generate, prompts, more if params is None else params)
-
-    def _reply(self):
-        succeeded, result = cloudpickle.loads(self._pipe.recv_bytes())
-        if not succeeded:
-            raise EngineError(result)
-        return result
-
-    def close(self):
-        if self._process.is_alive():
-            self._pipe.send_bytes(b"")
-        self._process.join(30)
-        self._process.kill()
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self.close()

@@ -26,12 +26,12 @@ def planted_tree(continuation, budget, decoy):
 
 def follow_script(path):
     """Run in an engine's process, before or after it starts. The script is read at every step."""
-    from vllm_ddtree.spec_decode.proposer import TreeProposer
+    from vllm_ddtree.spec_decode.propose.proposer import TreeProposer
 
-    build = TreeProposer._build
+    grow = TreeProposer._grow
 
-    def plant(self, candidates, idx_mapping):
-        build(self, candidates, idx_mapping)
+    def plant(self, edges, idx_mapping):
+        grow(self, edges, idx_mapping)
         script = json.loads(Path(path).read_text()) if Path(path).exists() else {"texts": []}
         for slot in idx_mapping.tolist():
             length = int(self.req_states.total_len.gpu[slot])
@@ -44,7 +44,7 @@ def follow_script(path):
                     self.tree.parents[slot] = torch.tensor(parents)
                     self.tree.origins[slot] = (torch.arange(self.budget) > 1).to(torch.int8)
 
-    TreeProposer._build = plant
+    TreeProposer._grow = plant
 
 
 def steer_target(path):

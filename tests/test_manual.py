@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.child import in_child
 from tests.engines import GOLDEN
 from tests.servers import Server
+from vllm_ddtree._harness.child import in_child
 from vllm_ddtree.cli import main as cli
 from vllm_ddtree.config import TreeOptions
 

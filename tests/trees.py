@@ -9,7 +9,7 @@ import random
 import pytest
 import torch
 
-from vllm_ddtree.tree import DraftTree
+from vllm_ddtree.tree import DraftTree, grow_tree, marginal_edges, mix_in_lookup
 
 BACKENDS = ["torch", "cpp", "triton"]
 each_backend = pytest.mark.parametrize("backend", BACKENDS)
@@ -66,3 +66,11 @@ def path_to(nodes, node):
     while path[-1]:
         path.append(nodes[path[-1] - 1][1])
     return path[::-1]
+
+
+def build_tree(tree, candidates, idx_mapping, spine_only, lookup=None, *, max_depth, backend):
+    """As DFlash's proposer does."""
+    edges = marginal_edges(candidates, len(idx_mapping), backend=backend)
+    if lookup is not None:
+        edges = mix_in_lookup(edges, lookup, backend=backend)
+    grow_tree(tree, edges, idx_mapping, spine_only, max_depth=max_depth, backend=backend)

@@ -1,27 +1,28 @@
-"""Imported once by the process that test engines are forked from. Nothing here starts a thread."""
+"""Imported once by the process that the tests' children are forked from, after the package's own
+preload. Nothing here starts a thread."""
 
 import gc
 
-# ruff: noqa: F401
-# isort: off
-from vllm.platforms import current_platform
+import torch
+import vllm.model_executor.models.transformers  # noqa: F401
+from vllm.model_executor.models import registry
 
-import vllm.entrypoints.llm
+from vllm_ddtree.spec_decode.verify.sampling.picker import Picker
+from vllm_ddtree.tree import accept
 
-if current_platform.device_type == "cpu":
-    current_platform.register_triton_kernel_overrides()
-    import vllm_ddtree.spec_decode.host_worker
-    import vllm_ddtree.spec_decode.proposer
-    import vllm_ddtree.spec_decode.scheduler
-    import vllm_ddtree.host.mla
-    import vllm_ddtree.host.moe
-    import vllm_ddtree.model_executor.kimi_k26
-    import vllm.model_executor.models.qwen3_dflash
-    import vllm.model_executor.models.transformers
-    import vllm.v1.engine.core
+# On an empty cache vLLM would import itself afresh to inspect each model class.
+registry._run_in_subprocess = lambda inspect: inspect()
 
-import vllm.compilation.backends
-import vllm.entrypoints.common.cli_args
 
-# vLLM collects garbage several times as it starts, which would walk and copy all of these modules.
+def pick_both_ways(picker, logits, step, along_path=Picker.along_path):
+    """Only a CPU samples along the path alone. So here a step samples at every node too, as on a
+    GPU, and the two walks must emit the same tokens."""
+    on_cpu, on_gpu = along_path(picker, logits.clone(), step), picker.at_every_node(logits, step)
+    batch = step.idx_mapping, step.starts, step.cu_num_logits, step.num_tokens
+    walks = [accept(step.tree, picks, *batch, backend="cpp").tokens for picks in (on_cpu, on_gpu)]
+    assert torch.equal(*walks), "a CPU and a GPU would emit different tokens"
+    return on_gpu
+
+
+Picker.along_path = pick_both_ways
 gc.freeze()

@@ -37,5 +37,5 @@ def register() -> None:
 
     host_platform()  # vLLM only logs a platform plugin's error
     envs.environment_variables[PLATFORM_VARIABLE] = lambda: os.environ.get(PLATFORM_VARIABLE)
-    register_speculative_method("ddtree", "vllm_ddtree.spec_decode.method.TreeMethod")
+    register_speculative_method("ddtree", "vllm_ddtree.spec_decode.startup.method.TreeMethod")
     register_models()

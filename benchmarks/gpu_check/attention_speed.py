@@ -10,7 +10,7 @@ from benchmarks.gpu_check.attention_checks import GQA_32_8, KIMI_TP8
 from benchmarks.gpu_check.peers import PEERS, Dense, MakeLayer
 from benchmarks.gpu_check.report import Report, one_line
 from benchmarks.gpu_check.rig import Rig
-from tests.ops.attention_cases import Case, make_case
+from vllm_ddtree._harness.attention_cases import Case, make_case
 from vllm_ddtree.ops.attention import paged_attention
 from vllm_ddtree.ops.backend import Backend
 

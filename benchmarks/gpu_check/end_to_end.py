@@ -57,7 +57,7 @@ def check(rig: Rig, report: Report, plan: Plan | None = None) -> None:
 
 
 def _check_backend(rig: Rig, report: Report, plan: Plan, backend: str | None) -> bool:
-    from vllm_ddtree.cli.engine import Engine
+    from vllm_ddtree.cli.engines.local import Engine
     from vllm_ddtree.cli.errors import CommandError
     from vllm_ddtree.cli.options import DEMO_DRAFTER, DEMO_TARGET
 
@@ -108,13 +108,15 @@ def _generate(llm: Any, max_tokens: int) -> Run:
     """One request more than fits, and unequal lengths, so that batches are mixed and padded."""
     from vllm import SamplingParams
 
+    from vllm_ddtree._harness.engine import runner_of
+
     chats = [[{"role": "user", "content": question}] for question in _QUESTIONS]
     params = [
         SamplingParams(temperature=0, max_tokens=max_tokens * (index + 2) // (len(chats) + 1))
         for index in range(len(chats))
     ]
     has_trees = llm.llm_engine.vllm_config.speculative_config is not None
-    manager = llm.llm_engine.model_executor.driver_worker.worker.model_runner.cudagraph_manager
+    manager = runner_of(llm).cudagraph_manager
     if has_trees:
         llm.collective_rpc("ddtree_trace", args=(True,))
     with patch.object(manager, "run_fullgraph", wraps=manager.run_fullgraph) as replay:

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
-from tests.ops.attention_cases import Case
+from vllm_ddtree._harness.attention_cases import Case
 
 # Called once for each copy of the cache. Its result runs a layer: [nodes, heads, value_size].
 MakeLayer = Callable[[], Callable[[], torch.Tensor]]

@@ -84,7 +84,7 @@ def step_calls(
     tree = ops.DraftTree.empty(num_reqs, budget, "cpu")
     lookup = ops.Lookup(randint(vocab_size, num_reqs, budget), torch.full((num_reqs, budget), 0.6))
     spine_only = torch.zeros(num_reqs, dtype=torch.bool)
-    build = Call(ops.build_tree, tree, candidates, slots, spine_only, lookup, max_depth=budget)
+    build = Call(_build_tree, tree, candidates, slots, spine_only, lookup)
     unbuilt = build.copy_to("cpu")
     build("torch")
 
@@ -109,6 +109,21 @@ def step_calls(
             compact_kv, table, slot_mappings, starts, path.source_rows, path.num_sampled
         ),
     }
+
+
+def _build_tree(
+    tree: ops.DraftTree,
+    candidates: ops.Candidates,
+    slots: torch.Tensor,
+    spine_only: torch.Tensor,
+    lookup: ops.Lookup,
+    *,
+    backend: Backend,
+) -> None:
+    """Both sources and the grower. Edges have unspecified entries, so the tree is what counts."""
+    edges = ops.marginal_edges(candidates, len(slots), backend=backend)
+    edges = ops.mix_in_lookup(edges, lookup, backend=backend)
+    ops.grow_tree(tree, edges, slots, spine_only, max_depth=tree.budget, backend=backend)
 
 
 def _deep_picks(tree: ops.DraftTree, slots: torch.Tensor, seed: int) -> torch.Tensor:

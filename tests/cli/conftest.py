@@ -1,5 +1,4 @@
 import json
-import multiprocessing.forkserver
 from dataclasses import dataclass
 
 import pytest
@@ -37,12 +36,8 @@ def command(capsys):
 
 @pytest.fixture(scope="session")
 def pair():
-    """The miniatures. Commands fork their engines from the same warm process as other tests."""
-    from tests import engines
-    from tests.miniatures import qwen
+    from vllm_ddtree._harness.miniatures import qwen
 
-    engines.warm_context()
-    multiprocessing.forkserver.ensure_running()
     return qwen.miniature()
 
 
@@ -54,11 +49,3 @@ def engine_arguments(pair):
         "max_model_len": 512,
         "kv_cache_memory_bytes": 2**25,
     }
-
-
-@pytest.fixture(scope="session")
-def engine_flags(pair):
-    return [
-        *("--model", pair.target, "--drafter", pair.drafter, "--dtype", "float32"),
-        *("--max-model-len", 512, "--engine-args", json.dumps({"kv_cache_memory_bytes": 2**25})),
-    ]

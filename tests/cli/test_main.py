@@ -4,7 +4,8 @@ import sys
 
 import pytest
 
-from vllm_ddtree.cli import machine, options, variants
+from vllm_ddtree.cli import options
+from vllm_ddtree.cli.engines import machine, variants
 from vllm_ddtree.cli.main import COMMANDS
 from vllm_ddtree.plugin import PLATFORM_VARIABLE
 

@@ -13,12 +13,12 @@ class Probe:
         self.trees, self.taps, self.gathered_widths = defaultdict(list), [], set()
         write = runner.layout.write
 
-        def write_and_note(tree, idx_mapping, batch):
-            write(tree, idx_mapping, batch)
-            for index, request_id in enumerate(batch.req_ids):
-                if batch.cu_num_logits_np[index + 1] - batch.cu_num_logits_np[index] > 1:
-                    rows = slice(*batch.query_start_loc_np[index : index + 2])
-                    inputs = (batch.input_ids, batch.positions, runner.layout.ancestors)
+        def write_and_note(step):
+            write(step)
+            for index, request_id in enumerate(step.req_ids):
+                if step.cu_num_logits_np[index + 1] - step.cu_num_logits_np[index] > 1:
+                    rows = slice(*step.query_start_loc_np[index : index + 2])
+                    inputs = (step.input_ids, step.positions, step.ancestors)
                     self.trees[request_id].append([values[rows].tolist() for values in inputs])
 
         runner.layout.write = write_and_note

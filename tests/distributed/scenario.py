@@ -8,7 +8,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 from tests.distributed.ray_cluster import ray_cluster
-from tests.miniatures.kimi import TOKEN_IDS
+from vllm_ddtree._harness.miniatures.kimi import TOKEN_IDS
 
 BUDGET = 15
 PAGE = 16

@@ -8,10 +8,10 @@ from functools import cache
 import pytest
 import torch
 
-from tests.child import in_child
 from tests.distributed import scenario
 from tests.distributed.scenario import BUDGET, PAGE
-from tests.miniatures.kimi import MINIATURE, miniature
+from vllm_ddtree._harness.child import in_child
+from vllm_ddtree._harness.miniatures.kimi import MINIATURE, miniature
 
 pytestmark = pytest.mark.slow
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.miniatures import qwen
+from vllm_ddtree._harness.miniatures import qwen
 
 
 @dataclass(frozen=True)

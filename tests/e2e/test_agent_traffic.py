@@ -12,9 +12,9 @@ import pytest
 from tokenizers import Tokenizer
 
 from tests.engines import ddtree
-from tests.miniatures import kimi
 from tests.scripted import follow_script, steer_target, write_script
 from tests.servers import Server
+from vllm_ddtree._harness.miniatures import kimi
 
 pytestmark = pytest.mark.slow
 

@@ -94,7 +94,7 @@ def measure_gaps(llm, answers):
 
 
 def describe(llm):
-    from vllm_ddtree.spec_decode.support import chain_reason
+    from vllm_ddtree.spec_decode.startup.support import chain_reason
 
     model, cache = llm.model_config, llm.llm_engine.vllm_config.cache_config
     return model.dtype.itemsize == 4 and cache.cache_dtype == "auto", chain_reason(model)

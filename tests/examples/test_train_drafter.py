@@ -6,14 +6,13 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
-from benchmarks import calibrate, replay
 from examples.train_drafter import training
 from examples.train_drafter.__main__ import main
 from examples.train_drafter.drafter import Drafter
 from examples.train_drafter.objective import Whitening
 from examples.train_drafter.target import Target
 from tests import engines
-from tests.miniatures import qwen
+from vllm_ddtree._harness.miniatures import qwen
 
 pytestmark = pytest.mark.slow
 CPU = torch.device("cpu")
@@ -166,31 +165,3 @@ def test_the_drafter_is_accepted_in_an_engine(trained, method):
     assert accepted > counts["vllm:spec_decode_num_drafts"] / 2
     if method == "ddtree":
         engines.assert_side_branches_accepted(answers)
-        for answer, replayed in zip(answers, expected, strict=True):
-            steps = replay.walk(replay.draft(target, drafter, replayed), 7).accepted
-            assert [len(step["path"]) for step in answer.steps][: len(steps) - 1] == steps[:-1]
-
-
-def test_noise_drawn_after_a_pick_is_gumbel_and_explains_it():
-    torch.manual_seed(0)
-    logits = torch.tensor([2.0, 0.0, -1.0]).expand(20_000, -1)
-    picks = logits.softmax(-1).multinomial(1)[:, 0]
-    noise = replay.noise_given(logits, picks)
-    assert torch.equal((logits + noise).argmax(1), picks)
-    assert (noise.mean(0) - 0.5772).abs().max() < 0.04
-    assert (noise.T.cov() - torch.eye(3) * torch.pi**2 / 6).abs().max() < 0.1
-
-
-def test_calibration_fits_and_evaluates(trained, prompts, tmp_path, capsys):
-    common = [prompts, "--target", qwen.miniature().target, "--drafter", trained, "--count", 4]
-    common = list(map(str, [*common, "--max-new-tokens", 24, "--cache", tmp_path]))
-    calibrate.main(["fit", *common])
-    printed = capsys.readouterr().out
-    assert "ERROR_SCALE = (" in printed and "(bias=" in printed and "nan" not in printed
-
-    tables = []
-    for _ in range(2):  # the second reads the cache
-        calibrate.main(["evaluate", *common, "--temperatures", "1", "--budgets", "7"])
-        tables.append(capsys.readouterr().out)
-    plain, coupled = (float(cell.split()[0]) for cell in tables[0].splitlines()[2].split("|")[5:7])
-    assert tables[0] == tables[1] and 1 < plain < coupled

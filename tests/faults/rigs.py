@@ -4,7 +4,7 @@ import torch
 
 from tests.engines import Engine, ddtree
 from tests.faults.traffic import PAGE
-from tests.miniatures import qwen
+from vllm_ddtree._harness.miniatures import qwen
 
 DEPTH = 7
 BUDGET = 16

@@ -10,7 +10,7 @@ from tests.engines import assert_same, assert_side_branches_accepted, ddtree, ru
 from tests.faults import rigs
 from tests.faults.rigs import BUDGET, assert_greedy
 from tests.faults.traffic import PAGE, Job, answers_of, run, scheduler_of
-from tests.miniatures import qwen
+from vllm_ddtree._harness.miniatures import qwen
 
 pytestmark = pytest.mark.slow
 
@@ -97,7 +97,6 @@ def copy_on_the_host():
             current_stream=torch.cuda.current_stream,
             is_xpu=lambda: False,
         )
-        torch.Event.query, torch.Event.elapsed_time = lambda _: True, lambda *_: 1.0
 
 
 @pytest.mark.parametrize("overlapped", [True, pytest.param(False, marks=pytest.mark.extended)])

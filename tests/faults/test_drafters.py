@@ -13,7 +13,8 @@ from tests.faults import rigs
 from tests.faults.reference_drafter import Reference, best_paths
 from tests.faults.rigs import BUDGET, assert_greedy
 from tests.faults.traffic import PAGE, Job, assert_valid_trees, drive, run
-from tests.miniatures import qwen
+from vllm_ddtree._harness.miniatures import qwen
+from vllm_ddtree._harness.miniatures.weights import LIKELY_TOKENS
 
 pytestmark = pytest.mark.slow
 
@@ -41,7 +42,7 @@ def speculators(config, weights, target):
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
     is_kept = torch.arange(SIZES.vocab) % 3 == 2
-    is_kept[list(qwen.kimi.LIKELY_TOKENS)] = True
+    is_kept[list(LIKELY_TOKENS)] = True
     kept = is_kept.nonzero().flatten()
     head = target.lm_head.weight[kept] * 0.75
     weights |= {"t2d": is_kept, "d2t": kept - torch.arange(len(kept)), "lm_head.weight": head}
@@ -85,17 +86,17 @@ def served(request, tmp_path_factory):
 def drafts_and_answers(llm, jobs):
     """Each draft as its text, its candidates and their log probabilities."""
     proposer, drafts = runner_of(llm).speculator, []
-    build, states = proposer._build, proposer.req_states
+    write, states = proposer.write_trees, proposer.req_states
 
-    def keep(candidates, idx_mapping):
+    def keep(edges, candidates, idx_mapping):
         logprobs = candidates.scores - candidates.log_total[:, None]
         parts = (x.cpu().clone().split(proposer.depth) for x in (candidates.tokens, logprobs))
         for slot, *draft in zip(idx_mapping.tolist(), *parts, strict=True):
             text = states.all_token_ids.gpu[slot, : states.total_len.gpu[slot]].tolist()
             drafts.append((text, *draft))
-        build(candidates, idx_mapping)
+        write(edges, candidates, idx_mapping)
 
-    with mock.patch.object(proposer, "_build", keep):
+    with mock.patch.object(proposer, "write_trees", keep):
         return drafts, drive(llm, jobs, audit=False).answers
 
 

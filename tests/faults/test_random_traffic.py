@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from tests.faults import rigs
 from tests.faults.traffic import Job, answers_of, assert_exact, drive, run
-from tests.miniatures import qwen
+from vllm_ddtree._harness.miniatures import qwen
 
 pytestmark = pytest.mark.slow
 

@@ -5,7 +5,7 @@ import pytest
 from tests.engines import assert_same, assert_side_branches_accepted
 from tests.faults.rigs import BUDGET, DEPTH, MAX_MODEL_LEN
 from tests.faults.traffic import PAGE, Job, answers_of, assert_exact, assert_valid_trees, run
-from tests.miniatures import qwen
+from vllm_ddtree._harness.miniatures import qwen
 
 pytestmark = pytest.mark.slow
 

@@ -12,7 +12,8 @@ from tests.engines import assert_same, assert_side_branches_accepted, ddtree
 from tests.faults import rigs
 from tests.faults.rigs import BUDGET, DEPTH, assert_greedy
 from tests.faults.traffic import Job, drive, run
-from tests.miniatures import kimi, qwen
+from vllm_ddtree._harness.miniatures import kimi, qwen
+from vllm_ddtree._harness.miniatures.weights import random_tensors
 
 pytestmark = pytest.mark.slow
 
@@ -81,7 +82,7 @@ def test_an_image_joins_a_step_of_trees(sighted):
 @pytest.mark.parametrize("copied", [PLACEHOLDER, kimi.MINIATURE.vocab + 1000, -200])
 def test_a_placeholder_that_lookup_copies_from_the_prompt_is_harmless(sighted, copied):
     def drive_copying(llm, jobs):
-        from vllm_ddtree.spec_decode import proposer
+        from vllm_ddtree.spec_decode.propose import proposer
 
         def find_lookup(*args, **kwargs):
             lookup = stock(*args, **kwargs)
@@ -114,7 +115,7 @@ def invent_weights():
             for name, parameter in model.named_parameters()
         }
         shapes = [(name, parameter.shape) for name, parameter in parameters.items()]
-        for name, tensor in kimi._random_tensors(shapes, seed=2).items():
+        for name, tensor in random_tensors(shapes, seed=2).items():
             parameters[name].data.copy_(tensor)
 
     stock, DefaultModelLoader.load_weights = DefaultModelLoader.load_weights, load_weights
@@ -185,10 +186,6 @@ def test_a_target_that_goes_by_row_gets_an_exact_chain_and_one_notice(kind, tmp_
     def before():
         for stream in (1, 2):
             os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
-        from vllm.model_executor.models import registry
-
-        # On an empty cache vLLM would import itself afresh to inspect the model's class.
-        registry._run_in_subprocess = lambda inspect: inspect()
         invent_weights()
         let_the_interpreter_convolve()
 

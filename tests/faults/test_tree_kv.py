@@ -8,7 +8,7 @@ import torch
 from tests.engines import EngineError, assert_same, assert_side_branches_accepted, runner_of
 from tests.faults.rigs import BUDGET, DEPTH
 from tests.faults.traffic import PAGE, Job, answers_of, assert_valid_trees, drive, run
-from tests.miniatures import qwen
+from vllm_ddtree._harness.miniatures import qwen
 
 pytestmark = pytest.mark.slow
 
@@ -50,7 +50,7 @@ def test_the_page_audit_notices_a_stray_write(roomy):
     def drive_badly(llm):
         runner = runner_of(llm)
         cache = next(iter(runner.compilation_config.static_forward_context.values())).kv_cache
-        with mock.patch.object(runner, "compactor", lambda *_: cache[0, 0, 0].add_(1)):
+        with mock.patch.object(runner, "commit", lambda *_: cache[0, 0, 0].add_(1)):
             drive(llm, [Job([1, 2, 3])])
 
     with pytest.raises(EngineError, match="wrote to the pages"):

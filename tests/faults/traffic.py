@@ -213,8 +213,8 @@ def _keep_kv(wrap, scheduler, runner, ids, run):
 def _plant(wrap, proposer, plans):
     """The path's nodes hold the answer. Every other node is a decoy under the node before it."""
 
-    def build(stock, candidates, idx_mapping):
-        stock(candidates, idx_mapping)
+    def grow(stock, edges, idx_mapping):
+        stock(edges, idx_mapping)
         states, tree = proposer.req_states, proposer.tree
         for slot in idx_mapping[idx_mapping >= 0].tolist():
             seen = states.all_token_ids.gpu[slot, : states.total_len.gpu[slot]].tolist()
@@ -227,7 +227,7 @@ def _plant(wrap, proposer, plans):
                     for parent, node, token in zip((0, *path), path, ahead, strict=False):
                         tree.parents[slot, node - 1], tree.tokens[slot, node - 1] = parent, token
 
-    wrap(proposer, "_build", build)
+    wrap(proposer, "_grow", grow)
 
 
 def run(engine, jobs, **options):

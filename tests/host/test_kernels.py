@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.engines import Engine, generate, runner_of
-from tests.miniatures import qwen
+from vllm_ddtree._harness.miniatures import qwen
 
 pytestmark = pytest.mark.slow
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from tests.engines import Engine, EngineError, runner_of
-from tests.miniatures import qwen
 from vllm_ddtree import plugin
+from vllm_ddtree._harness.miniatures import qwen
 from vllm_ddtree.host import process
 
 on_host = pytest.mark.skipif(torch.cuda.is_available(), reason="engines run on the GPU here")

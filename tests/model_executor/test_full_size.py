@@ -8,9 +8,9 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.child import in_child
-from tests.miniatures import kimi as miniatures
-from tests.miniatures.kimi import GROUP, PUBLISHED
+from vllm_ddtree._harness.child import in_child
+from vllm_ddtree._harness.miniatures import kimi as miniatures
+from vllm_ddtree._harness.miniatures.kimi import GROUP, PUBLISHED
 
 pytestmark = pytest.mark.slow
 
@@ -94,12 +94,14 @@ def load_ranks(folder, tp, pp, experts):
         """Our checks see every tensor, and vLLM's slower loader the chosen ones."""
         return load(self, ((name, tensor) for name, tensor in weights if is_chosen(name)))
 
-    stages, caches = [], []
+    # vLLM remembers a stage's missing layers by `id(model)`, which a freed model would pass on.
+    models, stages, caches = [], [], []
     for stage in range(pp):
         pose_as(config, tp_rank=tp - 1, pp_rank=stage)
         config.compilation_config.static_forward_context.clear()
         with set_default_torch_dtype(torch.bfloat16), torch.device("meta"):
             model = initialize_model(config)
+        models.append(model)
         decoder = model.language_model.model
         layers = range(decoder.start_layer, decoder.end_layer)
         with counting_copies() as copied, mock.patch.object(Stock, "load_weights", load_chosen):

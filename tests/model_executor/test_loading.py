@@ -7,8 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.child import in_child
-from tests.miniatures.kimi import miniature
+from vllm_ddtree._harness.child import in_child
+from vllm_ddtree._harness.miniatures.kimi import miniature
 
 pytestmark = pytest.mark.slow
 

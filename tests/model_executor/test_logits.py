@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from tests.child import in_child
 from tests.distributed.scenario import ENGINE, prompt
-from tests.miniatures.kimi import MINIATURE, miniature
+from vllm_ddtree._harness.child import in_child
+from vllm_ddtree._harness.miniatures.kimi import MINIATURE, miniature
 
 pytestmark = pytest.mark.slow
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.child import in_child
-from tests.miniatures.kimi import PUBLISHED, write_configs
+from vllm_ddtree._harness.child import in_child
+from vllm_ddtree._harness.miniatures.kimi import PUBLISHED, write_configs
 
 pytestmark = pytest.mark.slow
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.ops.attention_cases import (
+from vllm_ddtree._harness.attention_cases import (
     LAYOUTS,
     MASKS,
     MLA,

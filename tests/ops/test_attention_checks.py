@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 import torch
 
-from tests.ops.attention_cases import make_case
+from vllm_ddtree._harness.attention_cases import make_case
 from vllm_ddtree.ops.attention import paged_attention
 
 

@@ -3,11 +3,11 @@ import random
 import pytest
 import torch
 
-from tests.ops.attention_cases import LAYOUTS, PAGE_SIZES, empty_cache
+from vllm_ddtree._harness.attention_cases import LAYOUTS, PAGE_SIZES, empty_cache
 from vllm_ddtree.ops.compaction import CacheTable, compact_kv
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-BACKENDS = ["torch", "triton", "cuda" if DEVICE == "cuda" else "cpp"]
+BACKENDS = ["torch", "triton", *([] if DEVICE == "cuda" else ["cpp"])]
 # (query rows, accepted nodes). In the first, each source is the next move's target, for longer
 # than one of Triton's rounds.
 PATHS = [(14, list(range(2, 14))), (1, []), (0, []), (9, [1, 4, 8]), (5, [1, 2]), (6, [])]

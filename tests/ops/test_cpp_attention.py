@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from tests.ops.attention_cases import MASKS, MLA, PADDED, PADDED_ROWS, make_case
+from vllm_ddtree._harness.attention_cases import MASKS, MLA, PADDED, PADDED_ROWS, make_case
 from vllm_ddtree.ops.attention import PagedBatch, paged_attention
 from vllm_ddtree.ops.attention.layer import LayerAttention
 

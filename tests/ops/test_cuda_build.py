@@ -27,7 +27,7 @@ GQA = AttentionShape(32, 8, 128, 128, False, torch.bfloat16, torch.bfloat16, 16,
 LOAD_AND_CALL = """
 import sys, torch
 from vllm_ddtree.ops.attention import cuda
-from tests.ops.attention_cases import make_case
+from vllm_ddtree._harness.attention_cases import make_case
 
 cuda.register(sys.argv[1])
 print(torch.ops.vllm_ddtree.tree_attention.default._schema)

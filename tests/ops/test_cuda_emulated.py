@@ -8,7 +8,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.ops.attention_cases import (
+from tests.ops.emulator import Emulator, KernelFault
+from tests.ops.emulator.build import BUGS, op_library
+from tests.ops.emulator.gpu import SHARED_KIB_PER_SM
+from tests.ops.test_guarded_memory import UNREADABLE, protect, sparse, spread
+from vllm_ddtree._harness.attention_cases import (
     LAYOUTS,
     MASKS,
     MLA,
@@ -17,10 +21,6 @@ from tests.ops.attention_cases import (
     PAGE_SIZES,
     make_case,
 )
-from tests.ops.emulator import Emulator, KernelFault
-from tests.ops.emulator.build import BUGS, op_library
-from tests.ops.emulator.gpu import SHARED_KIB_PER_SM
-from tests.ops.test_guarded_memory import UNREADABLE, protect, sparse, spread
 from vllm_ddtree.ops import attention
 from vllm_ddtree.ops.attention import AttentionShape, cuda
 from vllm_ddtree.ops.attention.self_test import find_mismatch

@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.ops.attention_cases import MLA, PADDED_ROWS, make_case
+from vllm_ddtree._harness.attention_cases import MLA, PADDED_ROWS, make_case
 from vllm_ddtree.ops.attention import paged_attention
 from vllm_ddtree.ops.compaction import CacheTable, compact_kv
 

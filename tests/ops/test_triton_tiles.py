@@ -4,8 +4,8 @@ import pytest
 import torch
 import triton
 
-from tests.ops.attention_cases import MLA, make_case
 from tests.triton_compile import CHIPS
+from vllm_ddtree._harness.attention_cases import MLA, make_case
 from vllm_ddtree.ops.attention import triton as launcher
 from vllm_ddtree.ops.attention.triton_tiles import Chip, Tile, count_splits, fit_tile
 

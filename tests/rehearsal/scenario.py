@@ -30,7 +30,7 @@ class Day:
 
 def live(core):
     runner = core.runner
-    layers = list(runner._tree_layers().values())
+    layers = list(runner.tree_layers().values())
     cache = runner.extensible_kv_cache
     worker = core.engine.model_executor.driver_worker.worker
     reserved = cache.reserved_headroom_bytes if cache else worker.peak_activation_memory
@@ -43,7 +43,7 @@ def live(core):
 
     day.peak_bytes = ledger.peak - resting
     day.late_compiles, day.waits = ledger.compiled, ledger.waits
-    compacted = {cache.data_ptr(): len(cache) for cache, _ in runner.compactor._table.layers}
+    compacted = {cache.data_ptr(): len(cache) for cache, _ in runner.states[0]._table.layers}
     bound = {layer.kv_cache.data_ptr(): len(layer.kv_cache) for layer in layers}
     day.caches_are_followed = compacted == bound
     builders = [b for groups in runner.attn_groups for g in groups for b in g.metadata_builders]

@@ -2,11 +2,11 @@
 
 import pytest
 
-from tests.miniatures.kimi import PUBLISHED
 from tests.rehearsal import users
 from tests.rehearsal.pretend.machine import Graph
 from tests.rehearsal.pretend.process import on_gpu
 from tests.rehearsal.traffic import Core
+from vllm_ddtree._harness.miniatures.kimi import PUBLISHED
 
 pytestmark = [pytest.mark.slow, pytest.mark.extended]
 

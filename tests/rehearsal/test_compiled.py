@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.engines import Engine, assert_same, assert_side_branches_accepted, ddtree
-from tests.miniatures import kimi, qwen
+from vllm_ddtree._harness.miniatures import kimi, qwen
 
 pytestmark = [pytest.mark.slow, pytest.mark.extended]
 

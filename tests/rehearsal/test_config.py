@@ -28,7 +28,7 @@ def describe(arguments):
     from vllm.platforms import current_platform
     from vllm.v1.worker.gpu import cudagraph_utils
 
-    from vllm_ddtree.spec_decode import graphs
+    from vllm_ddtree.spec_decode.startup import graphs
 
     config = users.configure(arguments)
     sizes = list(config.compilation_config.cudagraph_capture_sizes)

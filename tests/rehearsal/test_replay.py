@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from tests.engines import Engine, assert_same, assert_side_branches_accepted, ddtree, generate
-from tests.miniatures import qwen
 from tests.rehearsal import replay
+from vllm_ddtree._harness.miniatures import qwen
 
 pytestmark = pytest.mark.slow
 
@@ -68,7 +68,7 @@ def test_replays_give_the_eager_tokens_and_trees(honest):
 
 
 def reallocate_lengths():
-    from vllm_ddtree.spec_decode.attention.builder import TreeBuilder
+    from vllm_ddtree.spec_decode.verify.attention.builder import TreeBuilder
 
     copies = []  # kept, so that a replay reads stale lengths and not freed memory
 

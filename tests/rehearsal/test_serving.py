@@ -69,7 +69,7 @@ def start(folder, name):
 def rehearse(folder, name):
     from vllm.v1.attention.backends.mla import triton_mla
 
-    from vllm_ddtree.spec_decode import graphs
+    from vllm_ddtree.spec_decode.startup import graphs
 
     reserve = mock.Mock(wraps=triton_mla._reserve_attn_logits_workspace)
     triton_mla._reserve_attn_logits_workspace = reserve
@@ -90,9 +90,9 @@ def plant_faults(core):
     core.add([9])
     core.run(2, 7)
     ledger.waits = []
-    layout.write = lambda tree, slots, batch: (int(batch.seq_lens[0]), write(tree, slots, batch))
+    layout.write = lambda step: (int(step.seq_lens[0]), write(step))
     core.run(1)
-    layout.write = lambda tree, slots, batch: write(tree, slots + torch.zeros(1).long(), batch)
+    layout.write = lambda step: step.idx_mapping + torch.zeros(1).long()
     with pytest.raises(RuntimeError) as error:
         core.run(1)
     return ledger.waits, str(error.value)

@@ -6,8 +6,8 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from tests.miniatures import kimi
 from tests.rehearsal.pretend.machine import GIB
+from vllm_ddtree._harness.miniatures import kimi
 
 RECIPES = Path(__file__).parents[2] / "examples" / "kimi-k2.6"
 # Architecture and memory.

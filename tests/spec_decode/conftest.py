@@ -3,8 +3,8 @@
 import pytest
 
 from tests.engines import Engine, ddtree
-from tests.miniatures import qwen
 from tests.scripted import follow_script, write_script
+from vllm_ddtree._harness.miniatures import qwen
 
 # The markers are made of the miniature's likely tokens, so that it thinks, and are several long.
 THINKING = {"reasoning_start_str": "et", "reasoning_end_str": " te"}

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from vllm_ddtree.tree import Candidates, DraftTree, Origin, build_tree, top_candidates
+from tests.trees import build_tree
+from vllm_ddtree.tree import Candidates, DraftTree, Origin, top_candidates
 from vllm_ddtree.tree.lookup import find_lookup
 
 GPU = "cuda" if torch.cuda.is_available() else "cpu"

@@ -2,7 +2,7 @@ import dataclasses
 
 import torch
 
-from tests.ops.attention_cases import MLA, make_case
+from vllm_ddtree._harness.attention_cases import MLA, make_case
 
 FP8 = torch.float8_e4m3fn
 

@@ -2,12 +2,12 @@
 
 import torch
 
+from tests.trees import build_tree
 from vllm_ddtree.tree import (
     DraftTree,
     Lookup,
     Noise,
     accept,
-    build_tree,
     lay_out,
     retrace,
     top_candidates,

@@ -1,6 +1,6 @@
 """The `vllm-ddtree` command.
 
-A subcommand is a module with `add_arguments(parser)` and `run(args) -> exit code`. It imports
+A subcommand's `command.py` has `add_arguments(parser)` and `run(args) -> exit code`. It imports
 neither torch nor vLLM at the top, so that help and mistakes in arguments show at once.
 """
 
@@ -14,7 +14,7 @@ from typing import NoReturn
 
 from vllm_ddtree.cli.errors import CommandError, one_line
 
-# Each is the module of that name in this package.
+# Each is the folder of that name in this package.
 COMMANDS = {
     "demo": "answer a prompt with a small model, show its trees, and race plain vLLM",
     "check": "say whether a drafter fits a target, and print the launch line",
@@ -44,7 +44,7 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary)
         if name in argv[:1]:
-            module = import_module(f"{__package__}.{name}")
+            module = import_module(f"{__package__}.{name}.command")
             command.description = module.__doc__
             module.add_arguments(command)
             command.set_defaults(run=module.run)

@@ -7,11 +7,11 @@ import os
 from pathlib import Path
 from typing import Any
 
-from vllm_ddtree.cli.builtin_prompts import PROMPTS
 from vllm_ddtree.cli.display import notice
+from vllm_ddtree.cli.engines.workload import evenly_spaced
 from vllm_ddtree.cli.errors import CommandError
-from vllm_ddtree.cli.prompts import read_prompts
-from vllm_ddtree.cli.workload import Prompt, evenly_spaced
+from vllm_ddtree.cli.prompts import Prompt, read_prompts
+from vllm_ddtree.cli.prompts.builtin import PROMPTS
 
 DEMO_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEMO_DRAFTER = str(Path(__file__).parent.parent / "demo_drafter")

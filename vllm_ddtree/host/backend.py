@@ -1,13 +1,11 @@
 """Whether the host platform has its C++ kernels."""
 
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
+import torch
 from vllm.logger import init_logger
 
-from vllm_ddtree.ops import native
-from vllm_ddtree.ops.backend import Backend
-from vllm_ddtree.ops.loader import BuildError
+from vllm_ddtree.ops.backend import Backend, choose_by_build
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -17,12 +15,10 @@ LIBRARIES = ("layers", "attention", "sampling", "processors", "step", "drafting"
 @cache
 def host_backend() -> Backend:
     """`cpp` if the kernels build, or else `torch`, with one notice."""
-    try:
-        with ThreadPoolExecutor(len(LIBRARIES)) as pool:
-            list(pool.map(native.load, LIBRARIES))
-    except BuildError as error:
+    choice = choose_by_build("auto", torch.device("cpu"), LIBRARIES)
+    if choice.backend != "cpp":
         logger.warning(
-            "The host platform runs on torch and Triton's interpreter, many times slower: %s", error
+            "The host platform runs on torch and Triton's interpreter, many times slower: %s",
+            choice.reason,
         )
-        return "torch"
-    return "cpp"
+    return choice.backend

@@ -19,7 +19,7 @@ from vllm.v1.worker.gpu import buffer_utils
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
-from vllm_ddtree.host import custom_ops, kernels, model, process
+from vllm_ddtree.host import custom_ops, events, kernels, model, process
 from vllm_ddtree.host.backend import host_backend
 
 DEFAULT_KV_CACHE_BYTES = GiB_bytes
@@ -31,6 +31,7 @@ class HostWorker(Worker):
         self._set_threads()
         process.keep_freed_memory()
         buffer_utils.is_uva_available = lambda: True  # the device's memory is the host's
+        events.install()
         custom_ops.register()
         kernels.install(host_backend())
         if self.model_config.is_moe:

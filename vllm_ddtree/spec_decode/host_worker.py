@@ -1,12 +1,7 @@
-"""The worker for the host platform."""
+"""Users' workers for the host platform may extend this name. There `TreeWorker` is the same."""
 
-# isort: off
-# The host's worker must load first: it readies torch for vLLM's GPU code.
-from vllm_ddtree.host.worker import HostWorker
 from vllm_ddtree.spec_decode.worker import TreeWorker
 
-# isort: on
 
-
-class HostTreeWorker(TreeWorker, HostWorker):
+class HostTreeWorker(TreeWorker):
     pass

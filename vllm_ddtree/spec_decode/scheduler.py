@@ -10,9 +10,9 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 from vllm.v1.spec_decode.metrics import SpecDecodingStats
 
-from vllm_ddtree.spec_decode import graphs
-from vllm_ddtree.spec_decode.grammar import fill_node_masks
-from vllm_ddtree.spec_decode.metrics import TreeCounts
+from vllm_ddtree.spec_decode.observe.metrics import TreeCounts
+from vllm_ddtree.spec_decode.startup import graphs
+from vllm_ddtree.spec_decode.verify.grammar import fill_node_masks
 from vllm_ddtree.tree.budget import AdaptiveBudget
 
 

@@ -1,15 +1,22 @@
-"""The worker for GPUs. Its `ddtree_` methods are called through `collective_rpc`."""
+"""The platform's worker, with our runner. `collective_rpc` calls its `ddtree_` methods."""
 
 from typing import Any
 
+from vllm_ddtree.plugin import host_platform
+
+# This comes first, since the host's worker readies torch for vLLM's GPU code.
+if host_platform():
+    from vllm_ddtree.host.worker import HostWorker as PlatformWorker
+else:
+    from vllm.v1.worker.gpu_worker import Worker as PlatformWorker  # type: ignore[no-redef]
+
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
-from vllm.v1.worker.gpu_worker import Worker
 
+from vllm_ddtree.spec_decode.observe.trace import Trace
 from vllm_ddtree.spec_decode.runner import TreeRunner
-from vllm_ddtree.spec_decode.trace import Trace
 
 
-class TreeWorker(Worker):
+class TreeWorker(PlatformWorker):
     def _make_model_runner(self) -> GPUModelRunner:
         if self.vllm_config.is_mm_encoder_only:
             return super()._make_model_runner()
@@ -18,7 +25,8 @@ class TreeWorker(Worker):
     def extend_kv_cache(self, num_blocks: int) -> None:
         super().extend_kv_cache(num_blocks)
         if isinstance(self.model_runner, TreeRunner):
-            self.model_runner.compactor.follow_caches()
+            for state in self.model_runner.states:
+                state.follow_caches()
 
     def ddtree_trace(self, on: bool) -> list[dict[str, Any]]:
         """Start or stop tracing, and return the `TracedStep`s since the last call.

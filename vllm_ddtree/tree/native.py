@@ -6,6 +6,7 @@ from ctypes import c_int64
 import torch
 
 from vllm_ddtree.ops import native
+from vllm_ddtree.tree.structs import Edges
 
 
 def bind(library: str, name: str, num_arguments: int) -> Callable[..., None]:
@@ -24,3 +25,14 @@ def address(tensor: torch.Tensor, dtype: torch.dtype) -> int:
             f"shape {tuple(tensor.shape)} and strides {tensor.stride()} on {tensor.device}"
         )
     return tensor.data_ptr()
+
+
+def edge_arguments(edges: Edges) -> tuple[int, ...]:
+    """How the functions of csrc/host/growth.cpp take edges."""
+    return (
+        address(edges.tokens, torch.int32),
+        address(edges.scores, torch.float32),
+        address(edges.links, torch.int32),
+        address(edges.marks, torch.int8),
+        edges.size,
+    )

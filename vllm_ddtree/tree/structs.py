@@ -1,7 +1,7 @@
 """The batched tensors that pass between the tree ops. All are dense."""
 
 from dataclasses import dataclass
-from enum import IntEnum
+from enum import IntEnum, IntFlag
 from typing import Self
 
 import torch
@@ -15,6 +15,53 @@ class Origin(IntEnum):
     LOOKUP = 2  # off the spine, on the lookup path
 
 
+class Mark(IntFlag):
+    """What an edge says of its token. The grower turns a path's marks into an `Origin`."""
+
+    FIRST_CHOICE = 1  # the drafter's
+    FROM_CONTEXT = 2
+
+
+@dataclass(slots=True)
+class Edges:
+    """Each request's possible nodes, as lists of siblings laid end to end.
+
+    A list runs best first, holds distinct tokens, and ends at its first entry of token -1. An entry
+    links to the list that its children come from, so children may depend on their parent, or be
+    shared by many. The end mark's link is for the children of a token that the list lacks, which
+    another source may add. What follows an end mark, up to the next list, is unspecified.
+
+    The drafter's own list for the root starts at entry 0, with its first choice.
+    """
+
+    tokens: torch.Tensor  # [R, E] int32
+    scores: torch.Tensor  # [R, E] float32 log-probabilities, at most 0; -inf at an end mark
+    links: torch.Tensor  # [R, E] int32, the first entry of a list; -1 for no children
+    marks: torch.Tensor  # [R, E] int8 `Mark`
+    fan_out: int  # the most tokens in a list
+    depth: int  # the longest path
+    root: int = 0  # the first entry of the root's list
+
+    @classmethod
+    def empty(
+        cls, num_reqs: int, size: int, device: torch.device, fan_out: int, depth: int, root: int = 0
+    ) -> Self:
+        """Uninitialised buffers, for a kernel to fill."""
+        tokens, scores, links, marks = (
+            torch.empty(num_reqs, size, dtype=dtype, device=device)
+            for dtype in (torch.int32, torch.float32, torch.int32, torch.int8)
+        )
+        return cls(tokens, scores, links, marks, fan_out, depth, root)
+
+    @property
+    def tensors(self) -> tuple[torch.Tensor, ...]:
+        return self.tokens, self.scores, self.links, self.marks
+
+    @property
+    def size(self) -> int:
+        return self.tokens.shape[1]
+
+
 @dataclass(slots=True)
 class DraftTree:
     """One tree for each request slot. Node 0 is the root, and node i is column i - 1.
@@ -25,6 +72,9 @@ class DraftTree:
     tokens: torch.Tensor  # [S, B] int64; a suffix of -1 where the tree is smaller than B
     parents: torch.Tensor  # [S, B] int32 node numbers; 0 where there is no node
     origins: torch.Tensor  # [S, B] int8 `Origin`; 0 where there is no node
+    # [S, B] float32, the log-probability of each node's path: falling, and -inf where there is no
+    # node. A tree that has travelled packed has none.
+    scores: torch.Tensor | None = None
 
     @classmethod
     def empty(cls, num_slots: int, budget: int, device: torch.device | str) -> Self:
@@ -33,6 +83,7 @@ class DraftTree:
             torch.full(shape, -1, dtype=torch.int64, device=device),
             torch.zeros(shape, dtype=torch.int32, device=device),
             torch.zeros(shape, dtype=torch.int8, device=device),
+            torch.full(shape, -torch.inf, dtype=torch.float32, device=device),
         )
 
     @property
@@ -70,6 +121,16 @@ class Candidates:
             torch.empty(num_rows, k, dtype=torch.int64, device=device),
             torch.empty(num_rows, dtype=torch.float32, device=device),
         )
+
+    def num_depths(self, num_reqs: int) -> int:
+        """For rows that are request-major, one for each depth."""
+        num_rows = self.scores.shape[0]
+        if num_rows == 0 or num_reqs == 0 or num_rows % num_reqs:
+            raise ValueError(
+                f"{num_rows} rows of candidates for {num_reqs} requests; "
+                "give each request one row for each depth"
+            )
+        return num_rows // num_reqs
 
 
 @dataclass(slots=True)

@@ -6,8 +6,7 @@ from pathlib import Path
 
 from vllm_ddtree.cli.errors import CommandError
 from vllm_ddtree.cli.prompts import formats
-from vllm_ddtree.cli.prompts.records import Unreadable
-from vllm_ddtree.cli.workload import Prompt
+from vllm_ddtree.cli.prompts.records import Prompt, Unreadable
 
 _READERS = {
     ".csv": formats.read_table,

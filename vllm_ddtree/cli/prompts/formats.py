@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from vllm_ddtree.cli.prompts.records import (
+    Prompt,
     Unreadable,
     find_field,
     is_message,
@@ -15,7 +16,6 @@ from vllm_ddtree.cli.prompts.records import (
     plain_name,
     to_prompt,
 )
-from vllm_ddtree.cli.workload import Prompt
 
 _DECODER = json.JSONDecoder(strict=False)
 _BETWEEN_VALUES = re.compile(r"(?:[\s,\x1e]|(?://|#).*)*")

@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from vllm_ddtree.cli.workload import Messages, Prompt
+Messages = list[dict[str, Any]]
+Prompt = str | Messages
 
 # The usual names of a prompt, the most telling first.
 FIELDS = (

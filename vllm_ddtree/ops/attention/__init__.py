@@ -1,14 +1,10 @@
 """Attention over a paged KV cache, causal or tree-masked, for GQA and MLA."""
 
-from functools import cache
-from importlib import import_module
-from types import ModuleType
-
 import torch
 
 from vllm_ddtree.ops.attention.checks import check_arguments
 from vllm_ddtree.ops.attention.inputs import AttentionParams, AttentionShape, PagedBatch
-from vllm_ddtree.ops.backend import Backend
+from vllm_ddtree.ops.backend import Backend, implementation
 
 __all__ = ["AttentionParams", "AttentionShape", "PagedBatch", "paged_attention"]
 
@@ -30,11 +26,6 @@ def paged_attention(
     With `suffix_only` a row sees the query rows alone, and the caller merges in the prefix.
     """
     check_arguments(backend, query, key_cache, value_cache, out, batch, params, lse)
-    _module(backend).paged_attention(
+    implementation(__name__, backend).paged_attention(
         query, key_cache, value_cache, out, batch, params, lse, suffix_only
     )
-
-
-@cache
-def _module(backend: Backend) -> ModuleType:
-    return import_module(f"{__name__}.{'reference' if backend == 'torch' else backend}")

@@ -1,17 +1,11 @@
 """Moves the KV of each request's accepted path to consecutive slots, in all layers at once."""
 
-from functools import cache
-from importlib import import_module
-from types import ModuleType
-
 import torch
 
-from vllm_ddtree.ops.backend import Backend
+from vllm_ddtree.ops.backend import Backend, implementation
 from vllm_ddtree.ops.compaction.table import CacheTable
 
 __all__ = ["CacheTable", "compact_kv"]
-
-_MODULES = {"cuda": "triton", "triton": "triton", "cpp": "cpp", "torch": "reference"}
 
 
 def compact_kv(
@@ -34,7 +28,9 @@ def compact_kv(
     num_reqs = num_sampled.shape[0]
     _check("query_start_loc", query_start_loc, torch.int32, 1, num_reqs + 1, table.device)
     if num_reqs:
-        _module(backend).compact_kv(table, slot_mappings, query_start_loc, source_rows, num_sampled)
+        implementation(__name__, backend).compact_kv(
+            table, slot_mappings, query_start_loc, source_rows, num_sampled
+        )
 
 
 def _check(
@@ -50,8 +46,3 @@ def _check(
         raise ValueError(f"{name} is on {tensor.device} but the caches are on {device}")
     if shape[-1] > 1 and tensor.stride(-1) != 1:
         raise ValueError(f"{name} has stride {tensor.stride(-1)} in its last dimension; expected 1")
-
-
-@cache
-def _module(backend: Backend) -> ModuleType:
-    return import_module(f"{__name__}.{_MODULES[backend]}")

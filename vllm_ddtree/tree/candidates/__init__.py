@@ -2,9 +2,8 @@
 
 import torch
 
-from vllm_ddtree.ops.backend import Backend
+from vllm_ddtree.ops.backend import Backend, implementation
 from vllm_ddtree.tree.candidates.ranking import best_of
-from vllm_ddtree.tree.dispatch import backend_module
 from vllm_ddtree.tree.structs import Candidates, Noise
 
 
@@ -36,7 +35,7 @@ def top_candidates(
         )
     if logits.stride(1) != 1:
         logits = logits.contiguous()
-    return backend_module(__name__, backend).top_candidates(
+    return implementation(__name__, backend).top_candidates(
         logits, k, noise, token_offset, token_ids
     )
 

@@ -2,8 +2,7 @@
 
 import torch
 
-from vllm_ddtree.ops.backend import Backend
-from vllm_ddtree.tree.dispatch import backend_module
+from vllm_ddtree.ops.backend import Backend, implementation
 from vllm_ddtree.tree.structs import DraftTree
 
 
@@ -34,7 +33,7 @@ def lay_out(
             f"but a budget of {tree.budget} needs {num_words}"
         )
     if idx_mapping.shape[0]:
-        backend_module(__name__, backend).lay_out(
+        implementation(__name__, backend).lay_out(
             tree,
             idx_mapping,
             query_start_loc,

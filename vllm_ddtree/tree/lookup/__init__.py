@@ -2,8 +2,7 @@
 
 import torch
 
-from vllm_ddtree.ops.backend import Backend
-from vllm_ddtree.tree.dispatch import backend_module
+from vllm_ddtree.ops.backend import Backend, implementation
 from vllm_ddtree.tree.structs import Candidates, Lookup
 
 __all__ = ["find_lookup"]
@@ -27,14 +26,11 @@ def find_lookup(
     goes on with less say, so a copy can resume after a changed name or number. One that reaches
     the root starts over, as periodic text does.
     """
-    num_reqs, num_rows = idx_mapping.shape[0], candidates.scores.shape[0]
+    num_reqs = idx_mapping.shape[0]
     if max_len < 1:
         raise ValueError(f"max_len is {max_len}, but must be at least 1")
-    if num_reqs and (num_rows == 0 or num_rows % num_reqs):
-        raise ValueError(
-            f"{num_rows} rows of candidates for {num_reqs} requests; "
-            "give each request one row for each depth"
-        )
+    if num_reqs:
+        candidates.num_depths(num_reqs)
     dtypes = (all_token_ids.dtype, lengths.dtype, temperature.dtype)
     if dtypes != (torch.int32, torch.int32, torch.float32) or all_token_ids.stride(1) != 1:
         raise ValueError(
@@ -46,7 +42,7 @@ def find_lookup(
         candidates.scores.new_empty(num_reqs, max_len),
     )
     if num_reqs:
-        backend_module(__name__, backend).find_lookup(
+        implementation(__name__, backend).find_lookup(
             all_token_ids, lengths, idx_mapping, temperature, candidates, lookup
         )
     return lookup

@@ -2,8 +2,7 @@
 
 import torch
 
-from vllm_ddtree.ops.backend import Backend
-from vllm_ddtree.tree.dispatch import backend_module
+from vllm_ddtree.ops.backend import Backend, implementation
 from vllm_ddtree.tree.structs import Accepted, DraftTree
 
 
@@ -21,7 +20,7 @@ def accept(
 
     A request with n logits has only its first n - 1 nodes. With no logits it emits nothing.
     """
-    return backend_module(__name__, backend).walk(
+    return implementation(__name__, backend).walk(
         tree, picks, None, idx_mapping, query_start_loc, cu_num_logits, num_tokens
     )
 
@@ -39,6 +38,6 @@ def retrace(
 ) -> Accepted:
     """Repeat a walk from the tokens that it emitted, which is all an earlier pipeline stage has."""
     sampled = sampled.contiguous()
-    return backend_module(__name__, backend).walk(
+    return implementation(__name__, backend).walk(
         tree, sampled, num_sampled, idx_mapping, query_start_loc, cu_num_logits, num_tokens
     )

@@ -1,0 +1,188 @@
+"""Rehearses `gpu-check` on the CPU, at toy sizes. It shows that the script runs, not any speed."""
+
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+
+from benchmarks.gpu_check import attention_checks, attention_speed, peers, tree_calls
+from benchmarks.gpu_check.__main__ import SECTIONS, main, run
+from benchmarks.gpu_check.rig import Rig
+from vllm_ddtree._harness.attention_cases import make_case
+from vllm_ddtree.ops.attention import cuda, reference
+from vllm_ddtree.ops.loader import BuildError
+
+SMALL_GQA = {"num_heads": 4, "num_kv_heads": 2}
+
+
+class CpuRig(Rig):
+    """A graph is a second call whose results are copied over the first's."""
+
+    def describe(self):
+        return "none"
+
+    def l2_bytes(self):
+        return 0
+
+    def capture(self, function):
+        result = function()
+
+        def replay():
+            tensors = tree_calls.tensors_in(result), tree_calls.tensors_in(function())
+            for old, new in zip(*tensors, strict=True):
+                old.copy_(new)
+
+        return replay, result
+
+    def graph_microseconds(self, function, calls=1):
+        function()
+        return 1.0
+
+    eager_microseconds = graph_microseconds
+
+
+@pytest.fixture
+def rig(monkeypatch):
+    shrunk = {
+        name: ([(min(prefix, 40), min(rows, 3)) for prefix, rows in requests[:5]], options)
+        for name, (requests, options) in attention_checks.CASES.items()
+    }
+    monkeypatch.setattr(attention_checks, "CASES", shrunk)
+    # Eager FlexAttention takes the same arguments, and compiling for a CPU takes minutes.
+    monkeypatch.setattr(torch, "compile", lambda function, **options: function)
+    return CpuRig(
+        context=50,
+        nodes=(5,),
+        device="cpu",
+        attention_backends=("torch",),
+        tree_backend="torch",
+        dtype=torch.float16,
+        vocab_size=100,
+        num_layers=2,
+        roofline_size=8,
+        num_replays=1,
+    )
+
+
+def rows_of(output, label):
+    rows = [line.strip("| ").split(" | ") for line in output.splitlines() if line.startswith("|")]
+    return [row[1:] for row in rows if row[0] == label]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_every_section_runs_and_the_peers_agree_with_the_reference(rig, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "xformers.ops", None)
+    assert run(rig, [name for name in SECTIONS if name != "end-to-end"]) == 0
+    output = capsys.readouterr().out
+    assert "Result: no failures" in output
+    for shape in ("MLA 8 heads", "GQA 32/8"):
+        checks, (_nodes, _floor, *times, xformers) = rows_of(output, shape)
+        assert checks == ["ok"] * 3
+        assert len(times) == 3 and "n/a" not in times
+        assert xformers == "n/a"
+    assert "n/a for xformers, GQA 32/8: ModuleNotFoundError" in output
+    assert rows_of(output, "compact_kv")[0] == ["5", "ok", "ok"]
+    assert rows_of(output, "build + walk + compaction")
+
+
+@pytest.mark.slow
+@pytest.mark.extended
+@pytest.mark.skipif(torch.cuda.is_available(), reason="Triton is then not in its interpreter")
+def test_the_triton_kernels_take_the_scripts_inputs(rig, monkeypatch):
+    monkeypatch.setattr(attention_speed, "SHAPES", {"small": SMALL_GQA})
+    rig.attention_backends, rig.tree_backend, rig.peers = ("triton",), "triton", False
+    assert run(rig, ["tree", "attention-speed"]) == 0
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("peer", peers.PEERS)
+def test_every_set_up_of_a_peer_is_right(rig, monkeypatch, peer):
+    if peer == "xformers":
+        replace_xformers_kernels(monkeypatch)
+    case = make_case([(20, 35)], **SMALL_GQA)
+    for setup in peers.PEERS[peer]:
+        case.assert_matches(setup(peers.Dense.of(case))()())
+
+
+def replace_xformers_kernels(monkeypatch):
+    """Its kernels need a GPU, but its own checks, views and masks do not."""
+    module = pytest.importorskip("xformers.ops.tree_attention")
+
+    def attend(query, keys, values, attn_bias, op):
+        if not isinstance(attn_bias, torch.Tensor):
+            attn_bias = attn_bias.materialize((query.shape[1], keys.shape[1]))
+        scores = torch.einsum("bqghd,bkghd->bghqk", query, keys) / query.shape[-1] ** 0.5
+        scores = scores + attn_bias
+        out = torch.einsum("bghqk,bkghd->bqghd", scores.softmax(-1), values)
+        return out.contiguous(), scores.logsumexp(-1)
+
+    def merge(outs, lses, output_dtype):
+        weights = torch.stack(lses).softmax(0).permute(0, 1, 4, 2, 3)[..., None]
+        return (torch.stack(outs) * weights).sum(0), None
+
+    monkeypatch.setattr(module, "memory_efficient_attention_partial", attend)
+    monkeypatch.setattr(module, "memory_efficient_attention_forward_requires_grad", attend)
+    monkeypatch.setattr(module, "merge_attentions", merge)
+
+
+def test_wrong_kernels_fail_the_run_but_do_not_end_it(rig, capsys, monkeypatch):
+    def unmasked(query, keys, values, out, batch, *rest):
+        with mock.patch.multiple(batch, ancestors=None, causal=False):
+            reference.paged_attention(query, keys, values, out, batch, *rest)
+
+    def idle_compaction(*args, backend):
+        if backend == "torch":
+            compact_kv(*args, backend=backend)
+
+    compact_kv = tree_calls.compact_kv
+    monkeypatch.setattr(tree_calls, "compact_kv", idle_compaction)
+    monkeypatch.setattr(tree_calls.Call, "__call__", call_references_except(idle_compaction))
+    monkeypatch.setattr(
+        "vllm_ddtree.ops.attention.implementation",
+        lambda _, name: reference if name == "torch" else SimpleNamespace(paged_attention=unmasked),
+    )
+    rig.attention_backends, rig.tree_backend = ("triton",), "triton"
+    assert run(rig, ["attention", "tree"]) == 1
+    output = capsys.readouterr().out
+    assert rows_of(output, "GQA 32/8") == [["FAILED"] * 3]
+    assert rows_of(output, "accept") == [["5", "ok", "ok"]]
+    assert rows_of(output, "compact_kv") == [["5", "FAILED", "FAILED"]]
+
+
+def call_references_except(function):
+    call = tree_calls.Call.__call__
+    return lambda self, backend: call(self, backend if self.function is function else "torch")
+
+
+def test_a_failed_build_is_reported_and_the_rest_goes_on(rig, capsys, monkeypatch):
+    monkeypatch.setattr(cuda, "load", mock.Mock(side_effect=BuildError("no nvcc")))
+    rig.attention_backends = ("cuda", "torch")
+    assert run(rig, ["attention"]) == 1
+    output = capsys.readouterr().out
+    assert "Result: 1 failures\n- building the CUDA op: BuildError: no nvcc" in output
+    assert rows_of(output, "GQA 32/8") == [["ok"] * 3]
+
+
+def test_the_rig_calls_torch_cuda_as_its_signatures_say(monkeypatch):
+    properties = torch._C._CudaDeviceProperties
+    for name in ("synchronize", "current_stream", "set_stream", "graph", "CUDAGraph", "Event"):
+        monkeypatch.setattr(torch.cuda, name, mock.create_autospec(getattr(torch.cuda, name)))
+    torch.cuda.Event.return_value.elapsed_time.return_value = 0.5
+    chip = mock.Mock(spec=properties, total_memory=2**36, major=9, minor=0, L2_cache_size=7)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: chip)
+    assert hasattr(properties, "L2_cache_size")
+    rig, function = Rig(context=1, nodes=(2,)), mock.Mock()
+    assert rig.graph_microseconds(function, calls=4) == 125
+    assert function.call_count == 8  # a warm-up, then the capture
+    assert rig.eager_microseconds(function) > 0
+    assert "sm_90" in rig.describe() and rig.l2_bytes() == 7
+
+
+def test_without_a_gpu_it_says_so(capsys, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert main([]) == 2
+    assert "needs an NVIDIA GPU" in capsys.readouterr().err

@@ -1,0 +1,98 @@
+import json
+import runpy
+import socket
+import sys
+from pathlib import Path
+
+import pytest
+
+from vllm_ddtree.cli.engines.variants import speculative_config
+from vllm_ddtree.cli.main import main
+
+pytestmark = pytest.mark.slow
+
+LOAD = [
+    *("--num-prompts", 2, "--max-tokens", 16, "--repeats", 2),
+    *("--concurrency", 1, 3, "--temperature", 0, 1),
+]
+
+
+@pytest.fixture(scope="module")
+def saved(engine_flags, tmp_path_factory):
+    path = tmp_path_factory.mktemp("bench") / "local.json"
+    flags = ["--variants", "fixed-7", "plain", "dflash-3", "--save", path, *LOAD, *engine_flags]
+    assert main(["bench", *map(str, flags)]) == 0
+    return path
+
+
+def rows_of(results, variant):
+    return [row for row in results["rows"] if row["variant"] == variant]
+
+
+def test_each_variant_is_measured_under_each_load(saved):
+    results = json.loads(saved.read_text())
+    assert (results["format_version"], results["dtype"]) == (1, "float32")
+    each = (rows_of(results, name) for name in ("plain", "dflash-3", "fixed-7"))
+    rows = list(zip(*each, strict=True))
+    assert [(r["temperature"], r["concurrency"]) for r, _, _ in rows] == [
+        (0, 1),
+        (0, 3),
+        (1, 1),
+        (1, 3),
+    ]
+    for plain, chain, tree in rows:
+        assert plain["acceptance"] == 1 < chain["acceptance"] < tree["acceptance"]
+        assert tree["answers"] == plain["answers"]
+        assert len(tree["answers"]) == 2 * tree["concurrency"]
+        assert len(tree["tokens_per_second"]) == 2
+        assert 0 < tree["first_token_ms"] < tree["request_ms"] <= tree["request_p95_ms"]
+        assert set(plain["step_ms"]) == {"target", "sampling", "other"}
+        assert set(chain["step_ms"]) == {"draft", *plain["step_ms"]}
+        assert set(tree["step_ms"]) == {"build", "walk", "compaction", *chain["step_ms"]}
+    assert rows[0][0]["answers"] != rows[2][0]["answers"]
+
+
+def test_a_server_gives_what_a_local_engine_did(command, saved, pair, tmp_path, monkeypatch):
+    from tests.servers import Server
+
+    remote = tmp_path / "remote.json"
+    config = speculative_config("fixed", 7, str(pair.drafter))
+    with Server(pair.target, config, kv_cache_memory_bytes=2**25) as server:
+        url = ["bench", "--url", f"{server.url.removeprefix('http://')}/v1/"]
+        served = command(*url, *LOAD, "--save", remote, "--json").json()
+        assert "not other; fix --model" in command(*url, "--model", "other").error()
+        assert "refused prompt 1 (" in command(*url, "--max-tokens", 4096).error()
+        raw = command(*url, "--raw", "--num-prompts", 1, "--max-tokens", 4, "--json").json()
+        assert len(raw["rows"][0]["answers"]) == 2
+
+        example = Path(__file__).parents[3] / "examples" / "serve_client.py"
+        monkeypatch.setattr(sys, "argv", [str(example), "Hello", "--url", f"{server.url}/v1"])
+        runpy.run_path(str(example), run_name="__main__")
+        message = [{"role": "user", "content": "Hello"}]
+        expected = server.client.chat.completions.create(
+            model=server.model, messages=message, temperature=0, max_tokens=128
+        )
+    compared = command("bench", "--compare", saved, remote)
+    assert compared.out.startswith(expected.choices[0].message.content + "\n")
+    assert "do not compare" not in compared.out
+
+    local = rows_of(json.loads(saved.read_text()), "fixed-7")
+    for theirs, ours in zip(served["rows"], local, strict=True):
+        assert (theirs["requests"], theirs["answers"]) == (ours["requests"], ours["answers"])
+        assert theirs["acceptance"] == pytest.approx(ours["acceptance"], rel=0.01)
+
+
+def test_a_server_that_is_down_is_named(command):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        assert f"no answer from {url}" in command("bench", "--url", url).error()
+
+
+def test_an_engine_that_cannot_start_gives_its_cause_and_its_log(command, engine_flags):
+    variant = 'mine={"speculator_options": {"max_dept": 3}}'
+    error = command("bench", "--variants", variant, *engine_flags).error()
+    assert "the mine engine did not start" in error and "did you mean 'max_depth'?" in error
+    log = Path(error.rpartition("(log: ")[2].rstrip(")"))
+    assert "Traceback" in log.read_text()
+    log.unlink()

@@ -1,0 +1,39 @@
+"""A narrow step ranks fewer depths, and must still verify the first nodes of the whole tree."""
+
+import pytest
+
+from tests.engines import Engine, assert_same, assert_side_branches_accepted, ddtree, generate
+from vllm_ddtree._harness.miniatures import qwen
+
+WIDTHS = [1, 2, 3, 5]
+PROMPTS = qwen.prompts([30, 9, 17])
+PARAMS = [{"temperature": t, "seed": 1, "max_tokens": 96, "ignore_eos": True} for t in (0, 1, 0.7)]
+
+
+def whole_and_narrow(llm):
+    from vllm_ddtree.spec_decode.observe.survey import cycling_widths, recording_trees
+
+    with recording_trees(llm) as trees:
+        plain = generate(llm, PROMPTS, PARAMS)
+    with cycling_widths(llm, WIDTHS):
+        narrow = generate(llm, PROMPTS, PARAMS)
+    whole = {(int(name.split("-")[0]), length): tree for (name, length), tree in trees.items()}
+    return whole, plain, narrow
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lookup", [False, True])
+def test_a_narrow_tree_is_the_start_of_the_whole_one(lookup):
+    pair = qwen.miniature()
+    spec = ddtree(pair.drafter, budget_policy="adaptive", context_lookup=lookup)
+    with Engine(pair.target, spec) as engine:
+        whole, plain, narrow = engine.call(whole_and_narrow)
+    assert_same(narrow, plain)
+    assert_side_branches_accepted(narrow)
+    for index, (prompt, answer) in enumerate(zip(PROMPTS, narrow, strict=True)):
+        assert {len(step["tokens"]) for step in answer.steps} == set(WIDTHS)
+        length = len(prompt) + 1
+        for step, num_emitted in zip(answer.steps, answer.lengths_within(96), strict=False):
+            tokens, parents = (nodes[: len(step["tokens"])] for nodes in whole[index, length])
+            assert (step["tokens"], step["parents"]) == (tokens, parents)
+            length += num_emitted

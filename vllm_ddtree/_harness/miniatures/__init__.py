@@ -1,0 +1,1 @@
+"""Tiny targets and drafters with random weights, in the published formats."""

@@ -1,0 +1,106 @@
+"""Say whether a drafter fits a target, what its trees cost, and how to serve the pair.
+
+No weights are loaded. Any other option is one of `vllm serve`. The exit code is 0 if the pair can
+be served, 1 if it cannot, and 2 for a mistake in the command.
+"""
+
+import argparse
+import json
+import os
+import shlex
+import sys
+from contextlib import redirect_stdout
+from dataclasses import asdict
+from typing import Any, NoReturn
+
+from vllm_ddtree.cli.check import view
+from vllm_ddtree.cli.engines import machine
+from vllm_ddtree.cli.errors import CommandError, one_line
+from vllm_ddtree.plugin import PLATFORM_VARIABLE
+
+FORMAT_VERSION = 1
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("target", metavar="TARGET", help="a folder or a hub name")
+    parser.add_argument("drafter", metavar="DRAFTER", help="its DFlash drafter, likewise")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    parser.add_argument("options", nargs=argparse.REMAINDER, help="options of `vllm serve`")
+
+
+def run(args: argparse.Namespace) -> int:
+    machine.choose_platform()
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    options = [option for option in args.options if option != "--json"]
+    with redirect_stdout(sys.stderr):
+        result = inspect(args.target, args.drafter, options)
+    if args.json or "--json" in args.options:
+        print(json.dumps(result, indent=2))
+    else:
+        view.show(result)
+    return 0 if result["fits"] else 1
+
+
+def inspect(target: str, drafter: str, options: list[str]) -> dict[str, Any]:
+    from vllm_ddtree.model_executor.drafter import check_drafter
+    from vllm_ddtree.spec_decode.startup import files, footprint, pairing, support
+
+    engine_args = _parse(target, drafter, options)
+    launch = _launch_line(target, options, engine_args.speculative_config)
+    result: dict[str, Any] = {"format_version": FORMAT_VERSION, "fits": False}
+    findings: list[pairing.Finding] = []
+    try:
+        files.check_config(target)
+        config = engine_args.create_engine_config()
+        findings += pairing.inspect_pair(config.speculative_config)
+        if reason := support.chain_reason(config.model_config):
+            findings.append(pairing.Finding("target", "warning", f"it gets a chain: {reason}"))
+        files.check_models(config)
+        check_drafter(config.speculative_config)
+        result |= {
+            "fits": True,
+            "added_bytes": footprint.added_memory(config),
+            "kernels": footprint.planned_kernels(config),
+            "launch": launch,
+        }
+    except (ValueError, OSError, NotImplementedError) as error:
+        details: list[Any] = getattr(error, "errors", list)()
+        cause = details[0].get("ctx", {}).get("error") if details else error
+        if isinstance(cause, pairing.MisfitError):
+            findings += cause.findings
+        else:
+            findings.append(pairing.Finding("start-up", "error", one_line(error)))
+    return result | {"findings": [asdict(finding) for finding in findings]}
+
+
+def _parse(target: str, drafter: str, options: list[str]) -> Any:
+    from vllm.engine.arg_utils import AsyncEngineArgs
+    from vllm.entrypoints.common.cli_args import make_arg_parser
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    class Parser(FlexibleArgumentParser):
+        def error(self, message: str) -> NoReturn:
+            raise CommandError(f"{message} (see vllm serve --help)")
+
+    parsed = make_arg_parser(Parser()).parse_args([f"--model={target}", *options])
+    parsed.speculative_config = {"method": "ddtree", "model": drafter} | {
+        name: value for name, value in (parsed.speculative_config or {}).items() if name != "model"
+    }
+    if parsed.speculative_config["method"] != "ddtree":
+        raise CommandError("check is for the ddtree method; drop the method from the config")
+    return AsyncEngineArgs.from_cli_args(parsed)
+
+
+def _launch_line(target: str, options: list[str], spec: dict[str, Any]) -> str:
+    """The user's options, with the whole speculative config in place of any parts of it."""
+    kept, is_value = [], False
+    for option in options:
+        name = option.replace("_", "-").partition("=")[0].partition(".")[0]
+        if is_value:
+            is_value = False
+        elif name in ("--speculative-config", "-sc"):
+            is_value = "=" not in option
+        else:
+            kept.append(option)
+    line = shlex.join(["vllm", "serve", target, *kept, "--speculative-config", json.dumps(spec)])
+    return f"{PLATFORM_VARIABLE}=cpu {line}" if machine.on_host() else line

@@ -1,0 +1,1 @@
+"""What the commands run, and what they run it on: an engine in a child process, or a server."""

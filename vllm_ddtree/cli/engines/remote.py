@@ -1,0 +1,150 @@
+"""Runs workloads against a running `vllm serve`."""
+
+import asyncio
+import json
+import re
+import time
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
+
+import aiohttp
+from prometheus_client.parser import text_string_to_metric_families
+
+from vllm_ddtree.cli.engines.workload import Reply, Request, Run, Workload
+from vllm_ddtree.cli.errors import CommandError, one_line
+
+T = TypeVar("T")
+
+_TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=10, sock_read=600)
+_COUNTERS = ("vllm:spec_decode_num_drafts_total", "vllm:spec_decode_num_accepted_tokens_total")
+# A server would fill these in from the model's generation config, which a local engine does not.
+_NEUTRAL = {"top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+
+
+class Server:
+    def __init__(self, url: str, model: str | None, api_key: str | None) -> None:
+        url = url.strip() if "://" in url else f"http://{url.strip()}"
+        self.url = re.sub(r"(/v1(/(chat/)?completions|/models)?)?/*$", "", url)
+        self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        served = self._wait_for(self._models())
+        if model is not None and model not in served:
+            raise CommandError(f"{self.url} serves {', '.join(served)}, not {model}; fix --model")
+        self.model = model or served[0]
+
+    def run(self, workload: Workload) -> Run:
+        return self._wait_for(self._run(workload))
+
+    def _wait_for(self, work: Coroutine[Any, Any, T]) -> T:
+        try:
+            return asyncio.run(work)
+        except (aiohttp.InvalidURL, aiohttp.NonHttpUrlClientError):
+            raise CommandError(f"--url is {self.url}; write it as http://HOST:PORT") from None
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise CommandError(f"no answer from {self.url}: {one_line(error)}") from None
+
+    def _session(self) -> aiohttp.ClientSession:
+        connector = aiohttp.TCPConnector(limit=0)
+        return aiohttp.ClientSession(connector=connector, headers=self._headers, timeout=_TIMEOUT)
+
+    @asynccontextmanager
+    async def _ask(
+        self, session: aiohttp.ClientSession, path: str, what: str, body: Any = None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        method = "GET" if body is None else "POST"
+        async with session.request(method, self.url + path, json=body) as response:
+            if response.status in (401, 403):
+                raise CommandError(f"{self.url} wants another API key; set VLLM_API_KEY to its key")
+            if response.status != 200:
+                reason = _reason(await response.text(errors="replace"))
+                raise CommandError(f"{self.url} refused {what} ({response.status}): {reason}")
+            yield response
+
+    async def _models(self) -> list[str]:
+        async with self._session() as session, self._ask(session, "/v1/models", "/v1/models") as r:
+            try:
+                names = [model["id"] for model in json.loads(await r.read())["data"]]
+            except (ValueError, LookupError, TypeError):
+                names = []
+        if not names:
+            raise CommandError(f"{self.url} lists no models; --url must name a vLLM server")
+        return names
+
+    async def _run(self, workload: Workload) -> Run:
+        waiting = enumerate(workload.requests())
+        replies: dict[int, Reply] = {}
+
+        async def client() -> None:
+            for index, request in waiting:
+                replies[index] = await self._complete(session, workload, request)
+
+        async with self._session() as session:
+            before = await self._counters(session)
+            start = time.perf_counter()
+            await asyncio.gather(*(client() for _ in range(workload.concurrency)))
+            run = Run([replies[i] for i in sorted(replies)], time.perf_counter() - start, None)
+            after = await self._counters(session)
+        if before is not None and after is not None:
+            drafts, accepted = (new - old for new, old in zip(after, before, strict=True))
+            # Steps without a draft are not counted as drafts, but each gives a token too.
+            run.steps = round(max(drafts, run.num_tokens - len(replies) - accepted))
+        return run
+
+    async def _counters(self, session: aiohttp.ClientSession) -> list[float] | None:
+        """None if the server keeps no statistics."""
+        async with session.get(f"{self.url}/metrics") as response:
+            text = await response.text(errors="replace")
+        if response.status != 200 or "vllm:generation_tokens" not in text:
+            return None
+        samples = [s for family in text_string_to_metric_families(text) for s in family.samples]
+        return [sum(s.value for s in samples if s.name == name) for name in _COUNTERS]
+
+    async def _complete(
+        self, session: aiohttp.ClientSession, workload: Workload, request: Request
+    ) -> Reply:
+        is_chat = not isinstance(request.prompt, str)
+        body = _NEUTRAL | {
+            "model": self.model,
+            "messages" if is_chat else "prompt": request.prompt,
+            "max_tokens": workload.max_tokens,
+            "temperature": workload.temperature,
+            "seed": request.seed if workload.temperature else None,
+            "cache_salt": request.cache_salt,
+            "stream": True,
+            "return_token_ids": True,
+        }
+        path = "/v1/chat/completions" if is_chat else "/v1/completions"
+        reply, start = Reply([], 0.0, 0.0), time.perf_counter()
+        what, is_finished = str(request), False
+        async with self._ask(session, path, what, body) as response:
+            async for event in _events(response):
+                if "error" in event:
+                    raise CommandError(f"{self.url} failed on {what}: {_reason(json.dumps(event))}")
+                for choice in event.get("choices") or ():
+                    is_finished |= bool(choice.get("finish_reason"))
+                    if tokens := choice.get("token_ids"):
+                        reply.seconds = time.perf_counter() - start
+                        reply.first_token_seconds = reply.first_token_seconds or reply.seconds
+                        reply.tokens += tokens
+        if not is_finished:
+            raise CommandError(f"{self.url} broke off its answer to {what}; see the server's log")
+        if not reply.tokens:
+            raise CommandError(f"{self.url} sent no token ids; --url must name a vLLM server")
+        return reply
+
+
+async def _events(response: aiohttp.ClientResponse) -> AsyncIterator[dict[str, Any]]:
+    """aiohttp's own lines have a limit, which the first event of a long prompt exceeds."""
+    rest = b""
+    async for chunk in response.content.iter_any():
+        *lines, rest = (rest + chunk).split(b"\n")
+        for line in lines:
+            if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
+                yield json.loads(line[5:])
+
+
+def _reason(body: str) -> str:
+    try:
+        return json.loads(body)["error"]["message"]
+    except (ValueError, LookupError, TypeError):
+        return body[:200]

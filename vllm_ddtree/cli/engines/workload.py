@@ -1,0 +1,89 @@
+"""What is sent to an engine or a server, and what comes back."""
+
+import math
+import uuid
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from vllm_ddtree.cli.prompts.builtin import WARM_UP_PROMPTS
+from vllm_ddtree.cli.prompts.records import Prompt
+
+_WARM_UP_REQUESTS = 4
+_WARM_UP_TOKENS = 64
+_QUOTED = 40
+
+
+@dataclass(frozen=True)
+class Request:
+    number: int  # of its prompt, from 1
+    prompt: Prompt  # text is completed as it stands; messages go through the chat template
+    seed: int
+    cache_salt: str
+
+    def __str__(self) -> str:
+        """The prompts may be a sample of a file, so a number alone would not find this one."""
+        text = self.prompt if isinstance(self.prompt, str) else str(self.prompt[-1]["content"])
+        return f"prompt {self.number} ({text[:_QUOTED] + '...' * (len(text) > _QUOTED)!r})"
+
+
+@dataclass(frozen=True)
+class Workload:
+    """`concurrency` clients, each of which sends its next request when its last one ends."""
+
+    prompts: Sequence[Prompt]
+    concurrency: int = 1
+    temperature: float = 0.0
+    max_tokens: int = 128
+    raw: bool = False
+    # Prompts are reused until each client has had this many.
+    waves: int = 1
+
+    def requests(self) -> Iterator[Request]:
+        """Distinct prompts may share a cached prefix, but a repeat never finds itself cached."""
+        run = uuid.uuid4().hex
+        for index in range(max(len(self.prompts), self.concurrency * self.waves)):
+            lap, place = divmod(index, len(self.prompts))
+            prompt = self.prompts[place]
+            if isinstance(prompt, str) and not self.raw:
+                prompt = [{"role": "user", "content": prompt}]
+            yield Request(place + 1, prompt, index, f"{run}-{lap}")
+
+    def warm_up(self) -> "Workload":
+        """The same load on other prompts."""
+        count = max(_WARM_UP_REQUESTS, self.concurrency)
+        tokens = min(self.max_tokens, _WARM_UP_TOKENS)
+        return replace(self, prompts=WARM_UP_PROMPTS[:count], max_tokens=tokens, waves=1)
+
+
+@dataclass
+class Reply:
+    tokens: list[int]
+    first_token_seconds: float
+    seconds: float
+
+
+@dataclass
+class Run:
+    replies: list[Reply]  # in the order of the requests
+    seconds: float
+    # Summed over requests, leaving out the prefill that gives each its first token.
+    steps: int | None
+
+    @property
+    def num_tokens(self) -> int:
+        return sum(len(reply.tokens) for reply in self.replies)
+
+    @property
+    def speed(self) -> float:
+        """New tokens a second, prefill included."""
+        return self.num_tokens / self.seconds
+
+    @property
+    def acceptance(self) -> float | None:
+        """Tokens that a request gets from a step, counting the steps that draft nothing."""
+        return (self.num_tokens - len(self.replies)) / self.steps if self.steps else None
+
+
+def evenly_spaced(prompts: Sequence[Prompt], count: int) -> list[Prompt]:
+    count = min(count, len(prompts))
+    return [prompts[math.floor(index * len(prompts) / count)] for index in range(count)]

@@ -1,0 +1,127 @@
+"""Builds the parts that a step uses as vLLM starts its runner, and readies each request's slot."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from vllm.config import VllmConfig, get_layers_from_vllm_config
+from vllm.logger import init_logger
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor, ModelCudaGraphManager
+from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+from vllm_ddtree.spec_decode.commit import State
+from vllm_ddtree.spec_decode.commit.batch_rows import BatchRows
+from vllm_ddtree.spec_decode.commit.paged_kv import PagedKV
+from vllm_ddtree.spec_decode.commit.pipeline import EarlierStage
+from vllm_ddtree.spec_decode.observe.timing import StepTimer
+from vllm_ddtree.spec_decode.observe.trace import Trace
+from vllm_ddtree.spec_decode.startup import files, graphs, warmup
+from vllm_ddtree.spec_decode.startup.support import chain_reason, check_model_state, step_backend
+from vllm_ddtree.spec_decode.verify.attention import drop_drafter_builders, wrap_layers
+from vllm_ddtree.spec_decode.verify.layout import TreeLayout
+from vllm_ddtree.spec_decode.verify.scorer import TreeScorer
+from vllm_ddtree.tree import DraftTree
+from vllm_ddtree.tree.budget import ladder
+
+logger = init_logger(f"vllm.{__name__}")
+
+
+class RunnerParts(GPUModelRunner):
+    def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
+        super().__init__(vllm_config, device)
+        self.options = self.speculative_config.speculator_config.options
+        self.budget = self.num_speculative_steps
+        self.chain_only = chain_reason(self.model_config) is not None
+        self.backend = step_backend(self.options, device)
+        self.layout = TreeLayout(self.max_num_tokens, self.budget, device, self.backend)
+        self.earlier_stage: EarlierStage | None = None
+        if not self.is_last_pp_rank:
+            drafts = self.req_states.draft_tokens
+            self.earlier_stage = EarlierStage(self.pp_handler, drafts, self.backend)
+        self.states: list[State] = []
+        self.timer = StepTimer(device)
+        self.trace: Trace | None = None
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        if not kwargs.get("load_dummy_weights"):
+            files.check_models(self.vllm_config)
+        super().load_model(*args, **kwargs)
+        if not self.chain_only:
+            check_model_state(self.model_state)
+        wrap_layers(self.tree_layers().values(), self.layout.ancestors, self.options.kernels)
+        if self.is_last_pp_rank:
+            self.rejection_sampler = TreeScorer(
+                self.sampler, self.speculative_config, self.device, self.backend
+            )
+
+    def tree_layers(self) -> dict[str, nn.Module]:
+        """The target's layers that hold a tree's KV. A chain needs neither mask nor compaction."""
+        layers = get_layers_from_vllm_config(self.vllm_config, AttentionLayerBase)
+        return {
+            name: layer
+            for name, layer in layers.items()
+            if not (self.chain_only or layer.is_draft_layer)
+            and getattr(layer, "attn_type", "decoder") not in ("encoder", "encoder_only")
+        }
+
+    def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
+        super().initialize_kv_cache(*args, **kwargs)
+        drop_drafter_builders(self.attn_groups, self.compilation_config.static_forward_context)
+        self.states = [PagedKV(self.tree_layers(), self.kv_cache_config, self.backend)]
+        if self.is_last_pp_rank:  # on an earlier stage, later steps have taken the rows by then
+            self.states.append(BatchRows())
+        if self.options.budget_policy == "adaptive":
+            self.cudagraph_manager: ModelCudaGraphManager = ModelCudaGraphManager(
+                self.vllm_config,
+                self.device,
+                self.cudagraph_manager.cudagraph_mode,
+                decode_query_lens={width + 1: self.max_num_reqs for width in ladder(self.budget)},
+                lora_capture_cases=self.lora_capture_cases,
+            )
+
+    @torch.inference_mode()
+    def _dummy_sampler_run(self, hidden_states: torch.Tensor) -> None:
+        super()._dummy_sampler_run(hidden_states)
+        warmup.sample_widest_trees(self, hidden_states)
+
+    def add_requests(self, scheduler_output: SchedulerOutput) -> None:
+        super().add_requests(scheduler_output)
+        for slot in self._new_slots(scheduler_output):
+            # The scheduler may pad a new request with drafts, of which none may be accepted.
+            self.req_states.draft_tokens[slot].fill_(-1)
+            if self.is_last_pp_rank:
+                self.speculator.reset_slot(slot, spine_only=self._chain_cause(slot) is not None)
+
+    def trees_for(self, batch: InputBatch) -> DraftTree:
+        """By request slot."""
+        if self.earlier_stage is not None:
+            return self.earlier_stage.trees_for(batch)
+        return self.speculator.tree
+
+    def find_fallbacks(
+        self, scheduled: SchedulerOutput, graph: BatchExecutionDescriptor, batch: InputBatch
+    ) -> list[str]:
+        """Each new request that gets a chain, and a lost graph. Only the last stage reports."""
+        if not self.is_last_pp_rank:
+            return []
+        chains = filter(None, map(self._chain_cause, self._new_slots(scheduled)))
+        return [*chains, *graphs.find_fallbacks(self.cudagraph_manager, graph, batch)]
+
+    def _new_slots(self, scheduled: SchedulerOutput) -> list[int]:
+        return [self.req_states.req_id_to_index[new.req_id] for new in scheduled.scheduled_new_reqs]
+
+    def _chain_cause(self, slot: int) -> str | None:
+        if self.rejection_sampler.picker.has_custom_processor(slot):
+            logger.warning_once(
+                "ddtree drafts a chain for requests that use a custom logits processor, "
+                "which cannot see a tree. Other requests keep their trees."
+            )
+            return "custom_processor"
+        return "chain_target" if self.chain_only else None
+
+    def shutdown(self) -> None:
+        self.states = []  # they hold the caches and the model's layers
+        super().shutdown()

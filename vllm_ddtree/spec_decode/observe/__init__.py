@@ -1,0 +1,1 @@
+"""What a step tells the scheduler, the operator and the commands."""

@@ -1,0 +1,61 @@
+"""From the drafter's hidden states to each depth's best tokens."""
+
+import torch
+from torch import nn
+from vllm.config import ModelConfig
+from vllm.distributed import tensor_model_parallel_all_gather
+
+from vllm_ddtree.ops.backend import Backend
+from vllm_ddtree.spec_decode.observe import timing
+from vllm_ddtree.tree import Candidates, Noise, merge_candidates, top_candidates
+
+
+class DraftHead:
+    """Ranks this rank's shard of the vocabulary, so that ranks trade candidates, not logits."""
+
+    def __init__(self, drafter: nn.Module, target: ModelConfig, backend: Backend) -> None:
+        self._drafter = drafter
+        self._backend = backend
+        device = next(drafter.parameters()).device
+        shard = drafter.lm_head.shard_indices
+        # Columns past any of these are padding, which must never be drafted.
+        end = min(
+            shard.org_vocab_end_index,
+            drafter.logits_processor.org_vocab_size,
+            target.get_vocab_size(),
+        )
+        self._start = min(shard.org_vocab_start_index, end)
+        self._num_columns = end - self._start
+        tokens = torch.arange(self._start, end, device=device)
+        self._token_ids: torch.Tensor | None = None
+        if (offsets := getattr(drafter, "draft_id_to_target_id", None)) is not None:
+            self._token_ids = tokens = tokens + offsets[self._start : end]
+        self._masked_columns: torch.Tensor | None = None
+        if target.masked_token_ids:
+            masked = torch.tensor(target.masked_token_ids, device=device)
+            self._masked_columns = torch.isin(tokens, masked).nonzero().flatten()
+
+    def __call__(self, hidden_states: torch.Tensor, k: int, noise: Noise) -> Candidates:
+        head = self._drafter.lm_head
+        logits = self._drafter.logits_processor(head, hidden_states, skip_gather=True)
+        logits = logits[:, : self._num_columns]
+        if self._masked_columns is not None:
+            logits.index_fill_(1, self._masked_columns, -torch.inf)
+        with timing.part("rank"):
+            local = top_candidates(
+                logits,
+                k,
+                noise,
+                token_offset=self._start,
+                token_ids=self._token_ids,
+                backend=self._backend,
+            )
+        return _merge_across_ranks(local) if head.tp_size > 1 else local
+
+
+def _merge_across_ranks(local: Candidates) -> Candidates:
+    k = local.scores.shape[1]
+    # One message: float32 holds any token id below 2**24 exactly.
+    message = torch.cat([local.scores, local.tokens.float(), local.log_total[:, None]], dim=1)
+    parts = tensor_model_parallel_all_gather(message[None], dim=0)
+    return merge_candidates(Candidates(parts[..., :k], parts[..., k:-1].long(), parts[..., -1]))

@@ -1,0 +1,144 @@
+"""What trees cannot do exactly: refused at start-up, or degraded with one notice."""
+
+from typing import TYPE_CHECKING
+
+import torch
+from vllm.logger import init_logger
+
+from vllm_ddtree import tree
+from vllm_ddtree.config import TreeOptions
+from vllm_ddtree.ops.backend import Backend, choose_by_build
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig, SpeculativeConfig, VllmConfig
+
+logger = init_logger(f"vllm.{__name__}")
+
+KV_CACHE_DTYPES = ("auto", "float16", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2")
+# These store a block only after the step that fills it has been compacted.
+_KV_CONNECTORS = ("OffloadingConnector",)
+_PLAIN_DFLASH = "vllm.v1.worker.gpu.spec_decode.dflash.config.DFlashSpeculatorConfig"
+
+
+def refuse(setting: str, reason: str, fix: str = "turn it off") -> ValueError:
+    return ValueError(f'ddtree cannot run with {setting}: {reason}; {fix} or use "dflash"')
+
+
+def step_backend(options: TreeOptions, device: torch.device) -> Backend:
+    """Of the tree ops and of compaction. Attention's is chosen for each shape of layer."""
+    return choose_by_build(options.kernels, device, (*tree.LIBRARIES, "compaction")).backend
+
+
+def check_drafting(spec: "SpeculativeConfig") -> None:
+    """Refuse drafters and speculative options that assume a chain."""
+    drafter = spec.draft_model_config
+    if drafter.speculator_config_class not in (None, _PLAIN_DFLASH):
+        raise refuse(
+            f"the drafter {drafter.model} ({drafter.architecture})",
+            "its extra heads would be ignored",
+            "pick a plain DFlash drafter",
+        )
+    for name, default in (
+        ("enable_adaptive_verification", False),
+        ("use_local_argmax_reduction", False),
+        ("prefill_context_kv_only", False),
+        ("rejection_sample_method", "standard"),
+        ("draft_sample_method", "greedy"),
+    ):
+        if (value := getattr(spec, name)) != default:
+            raise refuse(f"{name}={value!r}", "it is an option of chain drafting", "remove it")
+
+
+def check_watermark(config: "VllmConfig") -> None:
+    """Before vLLM's own check, whose advice is an option that we refuse."""
+    if config.watermark_config is not None:
+        raise refuse("watermark_config", "it needs a step's rows in token order")
+
+
+def check_engine(config: "VllmConfig") -> None:
+    """Refuse engine settings under which a tree could give a wrong token."""
+    model, cache, parallel = config.model_config, config.cache_config, config.parallel_config
+    if cache.cache_dtype not in KV_CACHE_DTYPES:
+        raise refuse(
+            f"kv_cache_dtype={cache.cache_dtype!r}",
+            "tree attention does not read packed formats",
+            f"pick one of {', '.join(KV_CACHE_DTYPES)}",
+        )
+    spread = "it spreads a tree's KV over several ranks"
+    resliced = "it re-slices the rows that the tree mask describes"
+    in_order = "it needs a step's rows in token order"
+    for is_on, setting, reason in (
+        (parallel.decode_context_parallel_size > 1, "decode_context_parallel_size > 1", spread),
+        (parallel.prefill_context_parallel_size > 1, "prefill_context_parallel_size > 1", spread),
+        (
+            parallel.enable_batch_sharded_sampling,
+            "enable_batch_sharded_sampling",
+            "every rank needs every accepted path",
+        ),
+        (parallel.use_ubatching, "microbatching (enable_dbo, ubatch_size)", resliced),
+        (config.aux_output_config.enabled, "enable_return_routed_experts", in_order),
+        (model.enable_trace_replay, "enable_trace_replay", in_order),
+    ):
+        if is_on:
+            raise refuse(setting, reason)
+    if parallel.pipeline_parallel_size > 1 and not config.scheduler_config.async_scheduling:
+        raise refuse(
+            "async_scheduling off under pipeline parallelism",
+            "the stages stall",
+            "leave async scheduling on",
+        )
+    transfer = config.kv_transfer_config
+    if transfer is not None and transfer.kv_connector is not None:
+        early = "it could save a page before the accepted path is moved into it"
+        if transfer.kv_connector not in _KV_CONNECTORS:
+            raise refuse(f"the KV connector {transfer.kv_connector}", early)
+        if parallel.pipeline_parallel_size > 1:
+            raise refuse("KV offloading under pipeline parallelism", early)
+
+
+def check_model_state(state: object) -> None:
+    """Refuse a model with step logic of its own, such as n-gram embeddings or a fused decoder."""
+    from vllm.v1.worker.gpu.model_states.default import DefaultModelState
+
+    if type(state) is not DefaultModelState:
+        raise refuse(
+            f"this target's {type(state).__name__}",
+            "it may take a step's rows in order",
+            "pick another target",
+        )
+
+
+def chain_reason(model: "ModelConfig") -> str | None:
+    """Why this target can verify only a chain, if so."""
+    if model.is_hybrid or model.is_attention_free:
+        return "its recurrent layers take a step's rows in order"
+    if getattr(model.hf_text_config, "attention_chunk_size", None):
+        return "its chunked local attention goes by row, not by depth"
+    if model.uses_alibi or "Step1ForCausalLM" in model.architectures:  # which vLLM leaves out
+        return "its ALiBi bias goes by row, not by depth"
+    if model.is_mm_prefix_lm or model.rswa_window is not None:
+        return "it has an attention mask of its own"
+    return None
+
+
+def degrade(spec: "SpeculativeConfig", options: TreeOptions, depth: int) -> TreeOptions:
+    """The options that this target and layout can honour. May lower the budget in `spec`."""
+    target = spec.target_model_config
+    if reason := chain_reason(target):
+        budget = min(spec.num_speculative_tokens, options.max_depth or depth, depth)
+        logger.warning_once(
+            "ddtree drafts a chain of %d tokens for this target, not a tree: %s.", budget, reason
+        )
+        spec.num_speculative_tokens = budget
+        return TreeOptions(budget_policy="fixed", context_lookup=False, kernels=options.kernels)
+    if options.budget_policy == "adaptive":
+        if target.is_moe and spec.target_parallel_config.data_parallel_size > 1:
+            reason = "the data-parallel ranks of a MoE must all draft in the same steps"
+        elif spec.target_parallel_config.distributed_executor_backend == "external_launcher":
+            reason = "each rank has a scheduler and a clock of its own"
+        elif spec.uses_dynamic_speculative_decoding():
+            reason = "num_speculative_tokens_per_batch_size is set"
+    if reason:
+        logger.warning_once("ddtree does not adapt its budget: %s.", reason)
+        return options.model_copy(update={"budget_policy": "fixed"})
+    return options

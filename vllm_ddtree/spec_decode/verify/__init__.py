@@ -1,0 +1,1 @@
+"""Verifying: a tree's rows, their attention, the target's picks and the walk."""

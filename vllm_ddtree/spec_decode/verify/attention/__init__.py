@@ -1,0 +1,89 @@
+"""Tree attention, wrapped round whichever back end vLLM picked for the target's layers."""
+
+from collections.abc import Iterable, Mapping
+from functools import cache
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import nn
+from vllm.model_executor.layers.attention import Attention, MLAAttention
+from vllm.v1.attention.backend import subclass_attention_backend
+from vllm.v1.worker.utils import AttentionGroup
+
+from vllm_ddtree.spec_decode.startup.support import KV_CACHE_DTYPES, refuse
+from vllm_ddtree.spec_decode.verify.attention.builder import TreeBuilder
+from vllm_ddtree.spec_decode.verify.attention.gqa import GQATreeImpl
+from vllm_ddtree.spec_decode.verify.attention.mla import MLATreeBuilder, MLATreeImpl
+
+# Their caches hold K then V in each head's entry, and they write it before attending.
+_GQA_BACKENDS = ("FLASH_ATTN", "FLASHINFER", "TRITON_ATTN", "CUSTOM")
+# Their caches hold plain latents. In both lists, "CUSTOM" is the host platform's.
+_MLA_BACKENDS = (
+    "TRITON_MLA",
+    "FLASH_ATTN_MLA",
+    "FLASHINFER_MLA",
+    "FLASHMLA",
+    "CUTLASS_MLA",
+    "CUSTOM",
+)
+
+
+def wrap_layers(layers: Iterable[nn.Module], ancestors: torch.Tensor, kernels: str) -> None:
+    """Give each layer a subclass of its back end that sends short requests to our kernel."""
+    for layer in layers:
+        _check(layer)
+        is_mla = isinstance(layer, MLAAttention)
+        layer.attn_backend = _tree_backend(layer.attn_backend, is_mla)
+        stock: type = type(layer.impl)
+        impl: object = object.__new__(_mix(MLATreeImpl if is_mla else GQATreeImpl, stock))
+        vars(impl).update(vars(layer.impl), ancestors=ancestors, requested_kernels=kernels)
+        layer.impl = impl
+
+
+def drop_drafter_builders(
+    attn_groups: list[list[AttentionGroup]], layers: Mapping[str, nn.Module]
+) -> None:
+    """The drafter builds its own metadata, so what the target's step builds for it is never read.
+
+    Under FlashInfer that would wait for the device, and keep a workspace for each graph of trees.
+    """
+    for group in chain.from_iterable(attn_groups):
+        if all(layers[name].is_draft_layer for name in group.layer_names):
+            group.metadata_builders.clear()
+
+
+def _check(layer: nn.Module) -> None:
+    backend = layer.get_attn_backend()
+    setting = f"the attention back end {backend.get_name()}"
+    # A subclass may have a mask or a block table of its own, or bypass the back end.
+    if type(layer) not in (Attention, MLAAttention) or backend.is_sparse():
+        raise refuse(
+            f"the target's {type(layer).__name__} layers ({backend.get_name()})",
+            "they keep state that assumes a chain",
+            "pick another target",
+        )
+    wrapped = _MLA_BACKENDS if isinstance(layer, MLAAttention) else _GQA_BACKENDS
+    if backend.get_name() not in wrapped:
+        known = ", ".join(wrapped[:-1])
+        raise refuse(setting, "it has no tree mask", f"set attention_backend to one of {known}")
+    scales = (layer._k_scale, layer._v_scale, layer._q_scale)
+    if layer.kv_cache_dtype not in KV_CACHE_DTYPES or any(s.numel() > 1 for s in scales):
+        raise refuse(
+            f"this checkpoint's {layer.kv_cache_dtype} KV cache",
+            "tree attention reads plain floats, or fp8 with one scale a tensor",
+            "set kv_cache_dtype to the model's dtype",
+        )
+    if getattr(layer.impl, "alibi_slopes", None) is not None:
+        raise refuse("ALiBi", "its bias goes by row, not by depth", "pick another target")
+
+
+@cache
+def _mix(mixin: type, stock: type) -> type:
+    return type(f"Tree{stock.__name__}", (mixin, stock), {})
+
+
+@cache
+def _tree_backend(stock: Any, is_mla: bool) -> type:
+    builder = _mix(MLATreeBuilder if is_mla else TreeBuilder, stock.get_builder_cls())
+    return subclass_attention_backend("Tree", stock, builder)

@@ -1,0 +1,156 @@
+"""Splits a batch between tree attention and the stock back end.
+
+vLLM sorts a batch so that requests of at most `budget + 1` rows come first. Unless they are all
+single rows, they all go to tree attention, where a chain is just another mask. So the split needs
+only query lengths, a captured graph serves trees and chains alike, and the stock back end never
+sees a tree.
+"""
+
+import copy
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from vllm.config import VllmConfig
+from vllm.logger import init_logger
+from vllm.v1.attention.backend import AttentionCGSupport, CommonAttentionMetadata
+
+from vllm_ddtree.ops.attention import PagedBatch
+from vllm_ddtree.ops.attention.inputs import AttentionShape
+from vllm_ddtree.ops.attention.select import select_backend
+from vllm_ddtree.ops.backend import Backend
+
+logger = init_logger(f"vllm.{__name__}")
+
+
+@dataclass(slots=True)
+class TreeRows:
+    """The leading rows of a batch, and the stock back end's metadata for the others."""
+
+    batch: PagedBatch
+    num_tokens: int
+    backend: Backend
+    rest: Any | None
+
+
+def count_tree_requests(query_start_loc: np.ndarray, max_query_len: int) -> tuple[int, int]:
+    """How many leading requests go to tree attention, and the most rows that one has."""
+    query_lens = np.diff(query_start_loc)
+    too_long = query_lens > max_query_len
+    num_reqs = int(too_long.argmax()) if too_long.any() else len(query_lens)
+    longest = int(query_lens[:num_reqs].max(initial=0))
+    return (num_reqs, longest) if longest > 1 else (0, 0)
+
+
+def without_speculation(config: VllmConfig) -> VllmConfig:
+    """The config that a stock back end gets, so that trees do not size its workspaces."""
+    plain = copy.copy(config)
+    plain.speculative_config = None
+    return plain
+
+
+class TreeBuilder:
+    """Mixed in ahead of the stock metadata builder."""
+
+    supports_update_block_table = False
+    supports_draft_decode_metadata_update = False
+
+    def __init__(
+        self,
+        kv_cache_spec: Any,
+        layer_names: list[str],
+        vllm_config: VllmConfig,
+        device: torch.device,
+        **kwargs: Any,
+    ) -> None:
+        self._stock.__init__(
+            kv_cache_spec, layer_names, without_speculation(vllm_config), device, **kwargs
+        )
+        if hasattr(self, "_num_speculative_tokens"):
+            # At 0 FlashInfer takes the host's lengths for exact, but they count rejected nodes.
+            self._num_speculative_tokens = vllm_config.num_speculative_tokens
+        self._max_query_len = vllm_config.num_speculative_tokens + 1
+        layer = vllm_config.compilation_config.static_forward_context[layer_names[0]]
+        shape = layer.impl.tree_shape(
+            layer, vllm_config.model_config.dtype, kv_cache_spec.block_size, self._max_query_len
+        )
+        self._ancestors = layer.impl.ancestors
+        self._tree_backend = _choose_backend(layer.impl.requested_kernels, shape, device)
+
+    @property
+    def _stock(self) -> Any:
+        return super()
+
+    @classmethod
+    def get_cudagraph_support(cls, vllm_config: VllmConfig, kv_cache_spec: Any) -> Any:
+        stock: Any = super()
+        support = stock.get_cudagraph_support(without_speculation(vllm_config), kv_cache_spec)
+        never = AttentionCGSupport.NEVER
+        return never if support == never else AttentionCGSupport.UNIFORM_BATCH
+
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, **kwargs: Any
+    ) -> Any:
+        common = common_attn_metadata
+        starts = common.query_start_loc_cpu.numpy()
+        num_reqs, longest = count_tree_requests(starts, self._max_query_len)
+        if num_reqs == 0:
+            return self._stock.build(common_prefix_len, common, **kwargs)
+        num_tokens, rest = common.num_actual_tokens, None
+        if num_reqs < common.num_reqs:
+            num_tokens = int(starts[num_reqs])
+            rest = self._stock.build(0, _skip(common, num_reqs, num_tokens), **kwargs)
+        batch = PagedBatch(
+            block_table=common.block_table_tensor[:num_reqs],
+            query_start_loc=common.query_start_loc[: num_reqs + 1],
+            seq_lens=common.seq_lens[:num_reqs],
+            max_query_len=longest,
+            ancestors=self._ancestors[:num_tokens],
+        )
+        return self._wrap(TreeRows(batch, num_tokens, self._tree_backend, rest), common)
+
+    def build_for_cudagraph_capture(self, common_attn_metadata: CommonAttentionMetadata) -> Any:
+        starts = common_attn_metadata.query_start_loc_cpu.numpy()
+        if count_tree_requests(starts, self._max_query_len)[0]:
+            return self.build(0, common_attn_metadata)
+        return self._stock.build_for_cudagraph_capture(common_attn_metadata)
+
+    def _wrap(self, rows: TreeRows, common: CommonAttentionMetadata) -> Any:
+        return rows
+
+
+def _skip(common: CommonAttentionMetadata, num_reqs: int, num_tokens: int) -> Any:
+    """The batch without its first requests.
+
+    What kernels read is copied, because Triton would compile anew for an unaligned slice.
+    """
+
+    def tail(values: Any, start: int) -> Any:
+        return None if values is None else values[start:]
+
+    starts = common.query_start_loc_cpu[num_reqs:] - num_tokens
+    return common.replace(
+        query_start_loc=common.query_start_loc[num_reqs:] - num_tokens,
+        query_start_loc_cpu=starts,
+        seq_lens=common.seq_lens[num_reqs:].clone(),
+        seq_lens_cpu_upper_bound=tail(common.seq_lens_cpu_upper_bound, num_reqs),
+        num_reqs=common.num_reqs - num_reqs,
+        num_actual_tokens=common.num_actual_tokens - num_tokens,
+        block_table_tensor=common.block_table_tensor[num_reqs:].clone(),
+        slot_mapping=common.slot_mapping[num_tokens:],
+        positions=tail(common.positions, num_tokens),
+        is_prefilling=tail(common.is_prefilling, num_reqs),
+        req_idx=tail(common.req_idx, num_reqs),
+        _num_computed_tokens_cache=None,
+        _token_to_req_indices_cache=None,
+    )
+
+
+@cache
+def _choose_backend(requested: Any, shape: AttentionShape, device: torch.device) -> Backend:
+    choice = select_backend(requested, shape, device)
+    log = logger.warning_once if choice.warning else logger.info_once
+    log("ddtree attention uses the %s kernel: %s.", choice.backend, choice.reason)
+    return choice.backend

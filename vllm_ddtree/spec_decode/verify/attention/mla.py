@@ -1,0 +1,108 @@
+"""Tree attention under vLLM's MLA layers, on the latent cache.
+
+The layer sends a batch's leading "decode" rows to `forward_mqa` with the weights absorbed, and
+the others to a causal prefill kernel. We count every tree row as a decode row.
+"""
+
+from typing import Any, TypeAlias
+
+import torch
+from torch import nn
+from vllm.model_executor.layers.attention.mla_attention import MLACommonMetadata
+from vllm.v1.attention.backend import CommonAttentionMetadata
+
+from vllm_ddtree.ops.attention import AttentionParams, paged_attention
+from vllm_ddtree.ops.attention.inputs import AttentionShape
+from vllm_ddtree.spec_decode.caches import fp8_dtype, readable
+from vllm_ddtree.spec_decode.verify.attention.builder import (
+    TreeBuilder,
+    TreeRows,
+    without_speculation,
+)
+
+Query: TypeAlias = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
+
+
+class MLATreeBuilder(TreeBuilder):
+    def _wrap(self, rows: TreeRows, common: CommonAttentionMetadata) -> MLACommonMetadata:
+        rest = rows.rest
+        num_prefills = rest.num_prefills if rest else 0
+        return MLACommonMetadata(
+            num_reqs=common.num_reqs,
+            max_query_len=common.max_query_len,
+            max_seq_len=common.max_seq_len,
+            num_actual_tokens=common.num_actual_tokens,
+            query_start_loc=common.query_start_loc,
+            slot_mapping=common.slot_mapping,
+            num_decodes=common.num_reqs - num_prefills,
+            # Some back ends take short prefills as decodes.
+            num_decode_tokens=rows.num_tokens + (rest.num_decode_tokens if rest else 0),
+            num_prefills=num_prefills,
+            prefill=rest.prefill if rest else None,
+            decode=rows,
+        )
+
+
+class MLATreeImpl:
+    """Mixed in ahead of the stock implementation."""
+
+    scale: float
+
+    def tree_shape(
+        self, layer: nn.Module, dtype: torch.dtype, block_size: int, max_query_len: int
+    ) -> AttentionShape:
+        return AttentionShape(
+            num_heads=layer.num_heads,
+            num_kv_heads=1,
+            head_size=layer.kv_lora_rank + layer.qk_rope_head_dim,
+            value_size=layer.kv_lora_rank,
+            shared_kv=True,
+            dtype=dtype,
+            cache_dtype=fp8_dtype(layer) or dtype,
+            block_size=block_size,
+            max_query_len=max_query_len,
+            has_sinks=False,
+            sliding_window=layer.sliding_window,
+            soft_cap=None,
+        )
+
+    def reserve_workspace(self) -> None:
+        # The Triton back end would reserve for `max_num_seqs` whole trees, which it never sees.
+        if hasattr(self, "_vllm_config"):
+            self._vllm_config: Any = without_speculation(self._vllm_config)
+        stock: Any = super()
+        stock.reserve_workspace()
+
+    def forward_mqa(
+        self, q: Query, kv_c_and_k_pe_cache: torch.Tensor, attn_metadata: Any, layer: nn.Module
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        stock: Any = super()
+        rows = attn_metadata.decode
+        if not isinstance(rows, TreeRows):
+            return stock.forward_mqa(q, kv_c_and_k_pe_cache, attn_metadata, layer)
+        n = rows.num_tokens
+        query = torch.cat([part[:n] for part in q], dim=-1) if isinstance(q, tuple) else q[:n]
+        scale = self.scale
+        if query.element_size() == 1:
+            query, scale = (
+                query.to(layer._vllm_config.model_config.dtype),
+                scale * layer._q_scale_float,
+            )
+        kv_scale = layer._k_scale if fp8_dtype(layer) else None
+        latents = readable(layer, kv_c_and_k_pe_cache)
+        # Zeros, because padded rows are not written and go on into the router.
+        out = query.new_zeros(n, layer.num_heads, layer.kv_lora_rank)
+        paged_attention(
+            query,
+            latents,
+            latents[..., : layer.kv_lora_rank],
+            out,
+            rows.batch,
+            AttentionParams(scale, layer.sliding_window, k_scale=kv_scale, v_scale=kv_scale),
+            backend=rows.backend,
+        )
+        if attn_metadata.num_decode_tokens > n:
+            others = tuple(part[n:] for part in q) if isinstance(q, tuple) else q[n:]
+            others, _ = stock.forward_mqa(others, kv_c_and_k_pe_cache, rows.rest, layer)
+            out = torch.cat([out, others.view(-1, *out.shape[1:])])
+        return out, None
