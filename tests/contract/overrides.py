@@ -44,17 +44,16 @@ def overrides():
             later = [base for base in lineage[place + 1 :] if base.__module__.startswith("vllm.")]
             for name, member in vars(cls).items() if is_ours(cls) else ():
                 stock = next((base for base in later if name in vars(base)), None)
-                if stock and (_is_written(member) or not name.startswith(("__", "_abc_"))):
+                if stock and _is_written(cls, name):
                     key = f"{cls.__name__} over {stock.__name__}.{name}"
                     found[key] = member, vars(stock)[name]
     return found
 
 
-def _is_written(member):
-    """As against the methods that `dataclass` and the like generate."""
-    return inspect.isfunction(member) and inspect.unwrap(member).__code__.co_filename.endswith(
-        ".py"
-    )
+def _is_written(cls, name):
+    """As against what Python, `dataclass`, `ABC` and `Protocol` put into a class."""
+    is_added = name.startswith(("__", "_abc_", "_is_protocol"))
+    return not is_added or f"def {name}(" in inspect.getsource(cls)
 
 
 def signature(member):
