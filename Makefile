@@ -1,7 +1,12 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-PYTEST := $(BIN)/python -m pytest
+# Each worker runs one engine's threads on one core, and needs about 8 GB of memory.
+WORKERS ?= 2
+# Which tests `make test` runs, by their marks. Empty is all of them.
+MARKS ?= not (distributed or extended or install)
+# Each worker takes neighbouring tests, which share their engines, until it has to help another.
+PYTEST := $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist worksteal
 INSTALLED := $(VENV)/.installed
 
 .PHONY: install demo test test-fast test-distributed test-extended test-install lint gpu-check
@@ -19,7 +24,7 @@ demo: install
 	$(BIN)/vllm-ddtree demo
 
 test: install
-	$(PYTEST) -m 'not (distributed or extended or install)'
+	$(PYTEST) -m '$(MARKS)'
 
 test-fast: install
 	$(PYTEST) -m 'not (slow or distributed or extended or install)'

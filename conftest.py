@@ -1,17 +1,20 @@
 """For the tests of the package and those of the benchmarks."""
 
 import json
+import os
 
 import pytest
 
 from vllm_ddtree._harness import child, settings
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # spinning threads would take the other workers' cores
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 settings.set_environment()
 child.PRELOAD.append("tests.warm_imports")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("slow"):
+    if any(map(item.get_closest_marker, ("slow", "distributed", "extended", "install"))):
         child.warm_up()  # before a fixture can change the folder or the environment
 
 

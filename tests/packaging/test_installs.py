@@ -35,7 +35,9 @@ def sources(tmp_path_factory):
     }
 
 
-@pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
+@pytest.mark.parametrize(
+    "kind", [pytest.param("wheel", marks=pytest.mark.extended), "sdist", "git"]
+)
 def test_an_install_works_from_an_empty_folder(sources, kind, tmp_path, monkeypatch):
     python = tmp_path / "venv" / "bin" / "python"
     run(sys.executable, "-m", "venv", tmp_path / "venv")
