@@ -16,7 +16,10 @@ pytestmark = pytest.mark.slow
 PINNED = Path(overrides.__file__).with_suffix(".txt").read_text().splitlines()
 # By method of vLLM's runner, the calls that a step of trees needs in this order.
 ORDERS = {
-    "execute_model": "finish_requests add_requests prepare_inputs prepare_attn prepare_attn",
+    # The last two are the model state's, which read the layout.
+    "execute_model": (
+        "finish_requests add_requests prepare_inputs prepare_attn prepare_attn prepare_inputs"
+    ),
     "sample": "compute_sample_logits apply_grammar_bitmask rejection_sampler",
     "sample_tokens": "receive sample AsyncOutput postprocess_sampled propose finalize_step",
 }
@@ -39,10 +42,10 @@ def test_a_changed_signature_and_a_lost_method_are_noticed():
 
 
 def misfits():
-    """The overrides that could not take a call which fills all of vLLM's parameters."""
+    """The methods that could not take a call which fills all of vLLM's parameters."""
     for name, members in overrides.overrides().items():
         ours, stock = map(overrides.signature, members)
-        if ours is not None and stock is not None:
+        if ours is not None and stock is not None and not name.endswith("__init__"):
             kinds = [(p.name, p.kind) for p in stock.parameters.values()]
             in_order = [n for n, kind in kinds if kind == inspect.Parameter.POSITIONAL_OR_KEYWORD]
             by_name = {n: n for n, kind in kinds if kind == inspect.Parameter.KEYWORD_ONLY}

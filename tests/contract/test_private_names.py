@@ -44,7 +44,8 @@ CONTRACT = {
 }
 # Those of Python and torch, and the first file above.
 NOT_NAMES_IN_VLLM = re.compile(
-    r"_asdict|_forward(_pre)?_hooks|_is_\w+_supported|_linear_pointwise|_reorder_\w+|_custom_ops"
+    r"_asdict|_replace|_forward(_pre)?_hooks|_is_\w+_supported|_linear_pointwise|_reorder_\w+"
+    r"|_custom_ops"
 )
 
 

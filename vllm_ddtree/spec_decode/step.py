@@ -9,7 +9,7 @@ from vllm_ddtree.spec_decode.observe.report import PendingReport
 from vllm_ddtree.tree import Accepted, DraftTree
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, slots=True)
 class TreeStep(InputBatch):
     """It extends vLLM's batch, because vLLM hands that to every phase of a step.
 

@@ -1,5 +1,7 @@
 """The persistent buffers that say which rows of a step are whose ancestors."""
 
+from dataclasses import fields
+
 import torch
 from vllm.utils.math_utils import cdiv
 from vllm.v1.worker.gpu.input_batch import InputBatch
@@ -25,7 +27,7 @@ class TreeLayout:
     def begin(self, batch: InputBatch, tree: DraftTree, fallbacks: list[str]) -> TreeStep:
         rows = batch.num_tokens_after_padding
         return TreeStep(
-            **vars(batch),
+            **{field.name: getattr(batch, field.name) for field in fields(batch)},
             tree=tree,
             ancestors=self.ancestors[:rows],
             parent_rows=self.parent_rows[:rows],
