@@ -1,6 +1,7 @@
 """What users' programs and files rely on. A release may add to all this, and take nothing away.
 
 The JSON files here were written by release 0.1.0 (commit 1f3b22b), and must never be rewritten.
+Only the drafter's path in tune.json was made relative.
 """
 
 import json
