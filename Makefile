@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-# Each worker runs one engine's threads on one core, and needs about 8 GB of memory.
+# Each worker runs one engine's threads on one core, and needs about 4 GB of memory.
 WORKERS ?= 2
 # Which tests `make test` runs, by their marks. Empty is all of them.
 MARKS ?= not (distributed or extended or install)

@@ -33,15 +33,17 @@ def test_a_replay_accepts_what_an_engine_does():
     pair = qwen.miniature()
     target = Target(str(pair.target), torch.device("cpu"))
     drafter = Drafter.load(pair.drafter, target.embedding)
-    prompts = [target.encode(text) for text in ("new", "text here")]
+    prompts = qwen.prompts([12, 21])
     answers = target.answer(prompts, drafter.taps, 0.0, 40, torch.Generator())
     own = {"model": str(pair.target), "speculative_config": ddtree(pair.drafter, 7)}
+    origins = set()
     with ChildEngine(SMALL_ENGINE | own) as engine:
         for prompt, answer in zip(prompts, answers, strict=True):
             steps = engine.call(traced_steps, prompt)
             replayed = replay.walk(replay.draft(target, drafter, answer), 7).accepted[:-1]
             assert [len(step["path"]) for step in steps][: len(replayed)] == replayed
-            assert any(step["origins"][node - 1] for step in steps for node in step["path"])
+            origins |= {step["origins"][node - 1] for step in steps for node in step["path"]}
+    assert origins == {0, 1}
 
 
 def test_noise_drawn_after_a_pick_is_gumbel_and_explains_it():

@@ -24,7 +24,8 @@ def main(arguments, prompt):
 
     llm = LLM(**arguments, worker_cls=f"{__name__}.OwnWorker", scheduler_cls=OwnScheduler)
     llm.collective_rpc("ddtree_trace", args=(True,))
-    (output,) = llm.generate({"prompt_token_ids": prompt}, SamplingParams(temperature=0))
+    params = SamplingParams(temperature=0, max_tokens=32)
+    (output,) = llm.generate({"prompt_token_ids": prompt}, params)
     return {
         "tokens": output.outputs[0].token_ids,
         "steps": llm.collective_rpc("ddtree_trace", args=(False,))[0],

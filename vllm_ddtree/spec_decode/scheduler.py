@@ -4,6 +4,7 @@ import copy
 from collections import defaultdict
 from typing import Any
 
+from vllm.config import VllmConfig
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
@@ -27,6 +28,12 @@ class _Widths:
 
 
 class TreeScheduler(Scheduler):
+    def __new__(cls, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> "TreeScheduler":
+        # Under async scheduling, a user's subclass of this class alone would never get a draft.
+        if vllm_config.scheduler_config.async_scheduling and not issubclass(cls, AsyncScheduler):
+            return super().__new__(type(cls.__name__, (cls, AsyncScheduler), {}))
+        return super().__new__(cls)
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         options = self.vllm_config.speculative_config.speculator_config.options
