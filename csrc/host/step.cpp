@@ -221,3 +221,26 @@ extern "C" void compute_slots(const ComputeSlots& a) {
     }
   }
 }
+
+struct PrepareRopePositions {
+  Grid grid;
+  Rows positions;  // by axis
+  Rows prompt_positions;
+  Int axis_stride;
+  Tensor deltas, idx_mapping, query_start_loc, prefill_lens, plain_positions;
+  Int num_axes;
+};
+
+extern "C" void prepare_rope_positions(const PrepareRopePositions& a) {
+  for (Int r = 0; r < a.grid.x; ++r) {
+    const Int slot = a.idx_mapping[r], first = a.query_start_loc[r];
+    for (Int row = first; row < a.query_start_loc[r + 1]; ++row) {
+      const Int plain = a.plain_positions[row];
+      const bool in_prompt = a.plain_positions[first] < a.prefill_lens[slot];
+      for (Int axis = 0; axis < a.num_axes; ++axis) {
+        const Tensor prompt = a.prompt_positions[slot] + axis * a.axis_stride;
+        a.positions[axis].set(row, in_prompt ? prompt[plain] : plain + a.deltas[slot]);
+      }
+    }
+  }
+}

@@ -96,8 +96,9 @@ def measure_gaps(llm, answers):
 def describe(llm):
     from vllm_ddtree.spec_decode.startup.support import chain_reason
 
-    model, cache = llm.model_config, llm.llm_engine.vllm_config.cache_config
-    return model.dtype.itemsize == 4 and cache.cache_dtype == "auto", chain_reason(model)
+    config = llm.llm_engine.vllm_config
+    model, cache = config.model_config, config.cache_config
+    return model.dtype.itemsize == 4 and cache.cache_dtype == "auto", chain_reason(config)
 
 
 @pytest.fixture(scope="module")

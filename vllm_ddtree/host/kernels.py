@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import cache, partial
 from importlib import import_module
+from importlib.util import resolve_name
 from operator import itemgetter
 from typing import Any
 
@@ -19,9 +20,14 @@ from vllm_ddtree.ops import native
 from vllm_ddtree.ops.backend import Backend
 
 _RUNNER = "vllm.v1.worker.gpu"
+_STATES = (
+    "block_table_ptrs block_table_stride_req state_base_addrs state_block_strides state_elem_sizes "
+    "state_inner_sizes state_conv_widths state_group_indices state_dim_row_count "
+    "state_dim_row_stride CONV_STATE_DIM_FIRST"
+)
 
-# The kernel, the library and function that stand in for it, and the kernel's arguments that make
-# up the function's struct. A trailing `_ptr` is left out.
+# The kernel from `_RUNNER`, the library and function that stand in for it, and the arguments that
+# make up the function's struct. A trailing `_ptr` is left out.
 KERNELS = {
     "buffer_utils._apply_write_kernel": (
         "step.apply_writes",
@@ -70,6 +76,30 @@ KERNELS = {
         "step.compute_slots",
         "max_num_tokens idx_mapping query_start_loc pos block_table_ptrs block_table_strides "
         "block_sizes slot_mapping_enabled slot_mappings slot_mappings_stride PAD_ID",
+    ),
+    "mm.rope._prepare_rope_positions_kernel": (
+        "step.prepare_rope_positions",
+        "positions positions_stride prefill_positions prefill_positions_stride0 "
+        "prefill_positions_stride1 prefill_delta idx_mapping query_start_loc prefill_lens "
+        "input_positions NUM_DIMS",
+    ),
+    "model_states.mamba_hybrid._scatter_num_accepted_kernel": (
+        "states.count_accepted",
+        "idx_mapping num_sampled num_accepted",
+    ),
+    "..mamba_utils.preprocess_mamba_align_fused_kernel": (
+        "states.plan_moves",
+        "idx_mapping state_idx num_computed_tokens query_start_loc num_accepted_tokens src_col "
+        "src_off num_reqs MAMBA_BLOCK_SIZE",
+    ),
+    "..mamba_utils.precopy_mamba_align_fused_kernel": (
+        "states.move_states",
+        f"idx_mapping mamba_state_idx src_col token_bias {_STATES}",
+    ),
+    "..mamba_utils.postprocess_mamba_fused_kernel": (
+        "states.keep_boundaries",
+        "idx_mapping mamba_state_idx num_computed_tokens num_accepted_tokens "
+        f"num_accepted_tokens_out block_size {_STATES}",
     ),
     "spec_decode.rejection_sampler._gather_draft_sampled_kernel": (
         "drafting.gather_drafts",
@@ -198,11 +228,12 @@ class _WriteKernel(NativeKernel):
 
 @cache
 def stand_ins() -> dict[str, Any]:
-    """Each stand-in by its original's full name. The original is its `__wrapped__`."""
+    """Each stand-in by its name in the tables above. The original is its `__wrapped__`."""
     found: dict[str, Any] = {}
     for name, spec in KERNELS.items():
         kind = _WriteKernel if name.endswith("_apply_write_kernel") else NativeKernel
-        found[f"{_RUNNER}.{name}"] = kind(_resolve(f"{_RUNNER}.{name}"), *spec)
+        full_name = resolve_name(name, _RUNNER) if name[0] == "." else f"{_RUNNER}.{name}"
+        found[name] = kind(_resolve(full_name), *spec)
     for name, launcher in LAUNCHERS.items():
         found[name] = partial(launcher, _resolve(name))
         found[name].__wrapped__ = _resolve(name)

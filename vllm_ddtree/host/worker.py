@@ -19,7 +19,7 @@ from vllm.v1.worker.gpu import buffer_utils
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
-from vllm_ddtree.host import custom_ops, events, kernels, model, process
+from vllm_ddtree.host import custom_ops, events, kernels, model, process, recurrent
 from vllm_ddtree.host.backend import host_backend
 
 DEFAULT_KV_CACHE_BYTES = GiB_bytes
@@ -52,6 +52,7 @@ class HostWorker(Worker):
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         super().load_model(load_dummy_weights=load_dummy_weights)
+        recurrent.take_over(self.get_model())
         self._set_threads()  # vLLM has just cut them to one, as suits a GPU
         self._accelerate()
 

@@ -7,6 +7,7 @@ from torch import nn
 from vllm.config import VllmConfig, get_layers_from_vllm_config
 from vllm.logger import init_logger
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor, ModelCudaGraphManager
 from vllm.v1.worker.gpu.input_batch import InputBatch
@@ -16,12 +17,20 @@ from vllm_ddtree.spec_decode.commit import State
 from vllm_ddtree.spec_decode.commit.batch_rows import BatchRows
 from vllm_ddtree.spec_decode.commit.paged_kv import PagedKV
 from vllm_ddtree.spec_decode.commit.pipeline import EarlierStage
+from vllm_ddtree.spec_decode.commit.recurrent import CommittedModelState, RecurrentStates
 from vllm_ddtree.spec_decode.observe.timing import StepTimer
 from vllm_ddtree.spec_decode.observe.trace import Trace
 from vllm_ddtree.spec_decode.startup import files, graphs, warmup
-from vllm_ddtree.spec_decode.startup.support import chain_reason, check_model_state, step_backend
-from vllm_ddtree.spec_decode.verify.attention import drop_drafter_builders, wrap_layers
+from vllm_ddtree.spec_decode.startup.recurrent import is_recurrent, widen_blocks
+from vllm_ddtree.spec_decode.startup.support import (
+    Refusal,
+    chain_reason,
+    check_model_state,
+    step_backend,
+)
+from vllm_ddtree.spec_decode.verify.attention import check_layer, drop_drafter_builders, wrap_layers
 from vllm_ddtree.spec_decode.verify.layout import TreeLayout
+from vllm_ddtree.spec_decode.verify.recurrent import check_recurrent_layer, route_trees
 from vllm_ddtree.spec_decode.verify.scorer import TreeScorer
 from vllm_ddtree.tree import DraftTree
 from vllm_ddtree.tree.budget import ladder
@@ -34,13 +43,15 @@ class RunnerParts(GPUModelRunner):
         super().__init__(vllm_config, device)
         self.options = self.speculative_config.speculator_config.options
         self.budget = self.num_speculative_steps
-        self.chain_only = chain_reason(self.model_config) is not None
+        self.chain_only = chain_reason(vllm_config) is not None
         self.backend = step_backend(self.options, device)
         self.layout = TreeLayout(self.max_num_tokens, self.budget, device, self.backend)
         self.earlier_stage: EarlierStage | None = None
         if not self.is_last_pp_rank:
             drafts = self.req_states.draft_tokens
             self.earlier_stage = EarlierStage(self.pp_handler, drafts, self.backend)
+        self.recurrent_layers: dict[str, Any] = {}
+        self.max_tree_rows = self.max_num_tokens
         self.states: list[State] = []
         self.timer = StepTimer(device)
         self.trace: Trace | None = None
@@ -49,31 +60,62 @@ class RunnerParts(GPUModelRunner):
         if not kwargs.get("load_dummy_weights"):
             files.check_models(self.vllm_config)
         super().load_model(*args, **kwargs)
-        if not self.chain_only:
-            check_model_state(self.model_state)
+        self.chain_only = self.chain_only or not self._can_verify_trees()
         wrap_layers(self.tree_layers().values(), self.layout.ancestors, self.options.kernels)
+        if layers := self.tree_layers(recurrent=True):
+            self.max_tree_rows = graphs.max_recorded_rows(self.vllm_config)
+            self.recurrent_layers = route_trees(
+                layers, self.layout, self.max_tree_rows, self.dtype, self.backend
+            )
+            self.model_state.__class__ = CommittedModelState
         if self.is_last_pp_rank:
             self.rejection_sampler = TreeScorer(
                 self.sampler, self.speculative_config, self.device, self.backend
             )
 
-    def tree_layers(self) -> dict[str, nn.Module]:
-        """The target's layers that hold a tree's KV. A chain needs neither mask nor compaction."""
+    def _can_verify_trees(self) -> bool:
+        """A hybrid falls back on vLLM's own chain. Any other target is refused."""
+        try:
+            check_model_state(self.model_state)
+            for layer in self.tree_layers().values():
+                check_layer(layer)
+            for layer in self.tree_layers(recurrent=True).values():
+                check_recurrent_layer(layer)
+        except Refusal as refusal:
+            if not is_recurrent(self.model_config):
+                raise
+            logger.warning_once(
+                "ddtree drafts a chain for this target, not a tree, because of %s.", refusal.cause
+            )
+            return False
+        return True
+
+    def tree_layers(self, recurrent: bool = False) -> dict[str, nn.Module]:
+        """The target's layers that hold a tree's KV, or its state. A chain leaves all to vLLM."""
         layers = get_layers_from_vllm_config(self.vllm_config, AttentionLayerBase)
         return {
             name: layer
             for name, layer in layers.items()
             if not (self.chain_only or layer.is_draft_layer)
+            and isinstance(layer, MambaBase) == recurrent
             and getattr(layer, "attn_type", "decoder") not in ("encoder", "encoder_only")
         }
+
+    def get_kv_cache_layer_configs(self) -> Any:
+        if self.recurrent_layers:
+            widen_blocks(self.vllm_config)
+        return super().get_kv_cache_layer_configs()
 
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
         super().initialize_kv_cache(*args, **kwargs)
         drop_drafter_builders(self.attn_groups, self.compilation_config.static_forward_context)
         self.states = [PagedKV(self.tree_layers(), self.kv_cache_config, self.backend)]
+        if self.recurrent_layers:
+            caches = self.kv_cache_config, self.block_tables.input_block_tables
+            self.states.append(RecurrentStates(self.recurrent_layers, *caches, self.backend))
         if self.is_last_pp_rank:  # on an earlier stage, later steps have taken the rows by then
             self.states.append(BatchRows())
-        if self.options.budget_policy == "adaptive":
+        if self.options.budget_policy == "adaptive" and not self.chain_only:
             self.cudagraph_manager: ModelCudaGraphManager = ModelCudaGraphManager(
                 self.vllm_config,
                 self.device,
@@ -123,5 +165,5 @@ class RunnerParts(GPUModelRunner):
         return "chain_target" if self.chain_only else None
 
     def shutdown(self) -> None:
-        self.states = []  # they hold the caches and the model's layers
+        self.states, self.recurrent_layers = [], {}  # they hold the caches and the model's layers
         super().shutdown()

@@ -9,10 +9,16 @@ from vllm.v1.worker.gpu.spec_decode.utils import get_drafter_hidden_states
 from vllm_ddtree.spec_decode.assembly import RunnerParts
 from vllm_ddtree.spec_decode.observe import timing
 from vllm_ddtree.spec_decode.observe.report import PendingReport, ReportingOutput
+from vllm_ddtree.spec_decode.startup.recurrent import cut_trees
 from vllm_ddtree.spec_decode.step import TreeStep
 
 
 class TreeRunner(RunnerParts):
+    def execute_model(self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any) -> Any:
+        if self.recurrent_layers:
+            scheduler_output = cut_trees(scheduler_output, self.max_tree_rows)
+        return super().execute_model(scheduler_output, *args, **kwargs)
+
     def finish_requests(self, scheduler_output: SchedulerOutput) -> None:
         if self.earlier_stage is not None:
             for step in self.earlier_stage.retrace_due(scheduler_output):

@@ -12,7 +12,7 @@ from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 from vllm.v1.spec_decode.metrics import SpecDecodingStats
 
 from vllm_ddtree.spec_decode.observe.metrics import TreeCounts
-from vllm_ddtree.spec_decode.startup import graphs
+from vllm_ddtree.spec_decode.startup import graphs, recurrent, support
 from vllm_ddtree.spec_decode.verify.grammar import fill_node_masks
 from vllm_ddtree.tree.budget import AdaptiveBudget
 
@@ -39,10 +39,22 @@ class TreeScheduler(Scheduler):
         options = self.vllm_config.speculative_config.speculator_config.options
         self._counts = TreeCounts()
         self.budget_policy: AdaptiveBudget | None = None
+        config, max_rows = self.vllm_config, None
+        if recurrent.is_recurrent(config.model_config) and not support.chain_reason(config):
+            max_rows = graphs.max_recorded_rows(config)
         if options.budget_policy == "adaptive":
-            max_tokens = graphs.max_step_tokens(self.vllm_config)
+            max_tokens = graphs.max_step_tokens(config)
+            max_tokens = min(max_tokens, max_rows or max_tokens)
             self.budget_policy = AdaptiveBudget(self.num_spec_tokens, max_tokens)
             self.dynamic_sd_lookup: Any = _Widths(self.budget_policy)
+        elif max_rows:
+            # Any table also keeps vLLM from padding a prompt with drafts, though it has no state.
+            loads = range(self.scheduler_config.max_num_seqs + 1)
+            wanted = self.dynamic_sd_lookup or [self.num_spec_tokens for _ in loads]
+            self.dynamic_sd_lookup = [
+                min(wanted[num_reqs], recurrent.widest_tree(max_rows, num_reqs))
+                for num_reqs in loads
+            ]
         elif self.dynamic_sd_lookup is None and not self._fits_whole_tree():
             # Without a table, vLLM pads a prompt's last token to a whole tree, and cannot cut that.
             self.dynamic_sd_lookup = defaultdict(lambda: self.num_spec_tokens)

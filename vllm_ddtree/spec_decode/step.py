@@ -36,8 +36,10 @@ class TreeStep(InputBatch):
         return self.query_start_loc[: self.num_reqs + 1]
 
     @property
+    def num_trees(self) -> int:
+        """The requests that have drafts, which vLLM sorts to the front."""
+        return int((self.num_draft_tokens_per_req > 0).sum()) if self.num_draft_tokens else 0
+
+    @property
     def num_tree_rows(self) -> int:
-        """The rows of the requests that have drafts, which vLLM sorts to the front."""
-        if not self.num_draft_tokens:
-            return 0
-        return int(self.query_start_loc_np[(self.num_draft_tokens_per_req > 0).sum()])
+        return int(self.query_start_loc_np[self.num_trees])

@@ -53,7 +53,7 @@ def inspect(target: str, drafter: str, options: list[str]) -> dict[str, Any]:
         files.check_config(target)
         config = engine_args.create_engine_config()
         findings += pairing.inspect_pair(config.speculative_config)
-        if reason := support.chain_reason(config.model_config):
+        if reason := support.chain_reason(config):
             findings.append(pairing.Finding("target", "warning", f"it gets a chain: {reason}"))
         files.check_models(config)
         check_drafter(config.speculative_config)

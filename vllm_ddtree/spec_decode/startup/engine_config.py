@@ -34,6 +34,7 @@ def install() -> None:
             finalize(config)
             return
         support.check_watermark(config)
+        spec.speculator_options = support.degrade(config).model_dump()
         graphs.widen_capture_sizes(config)
         finalize(config)
         support.check_engine(config)

@@ -4,6 +4,8 @@ from typing import TYPE_CHECKING
 
 from vllm.logger import init_logger
 
+from vllm_ddtree.spec_decode.startup.recurrent import is_recurrent
+
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor, CudaGraphManager
@@ -36,11 +38,9 @@ def widen_capture_sizes(config: "VllmConfig") -> None:
     if config.model_config.enforce_eager or lists != (None, None):
         return
     defaults = current_platform.get_cudagraph_capture_defaults(config)
-    ceiling = max(
-        _MIN_GRAPH_TOKENS,
-        _MIN_GRAPH_TREES * (config.num_speculative_tokens + 1),
-        defaults.max_decode_tokens or 0,
-    )
+    ceiling = _least_ceiling(config)
+    if not is_recurrent(config.model_config):  # there, every row of a graph needs a record
+        ceiling = max(ceiling, defaults.max_decode_tokens or 0)
     prefill_ceiling = None
     if compilation.max_cudagraph_capture_size:
         # From this setting vLLM would derive request counts that fit the widest trees alone.
@@ -74,6 +74,20 @@ def max_step_tokens(config: "VllmConfig") -> int:
     scheduler = config.scheduler_config
     most = scheduler.max_num_scheduled_tokens or scheduler.max_num_batched_tokens
     return min(most, decode_cudagraph_capture_max_tokens(config.compilation_config) or most)
+
+
+def max_recorded_rows(config: "VllmConfig") -> int:
+    """The most rows of trees in a step, for a target whose recurrent layers record each row."""
+    from vllm.config.compilation import decode_cudagraph_capture_max_tokens
+
+    scheduler = config.scheduler_config
+    captured = decode_cudagraph_capture_max_tokens(config.compilation_config)
+    widest = scheduler.max_num_seqs * (config.num_speculative_tokens + 1)
+    return min(max(_least_ceiling(config), captured), widest, scheduler.max_num_batched_tokens)
+
+
+def _least_ceiling(config: "VllmConfig") -> int:
+    return max(_MIN_GRAPH_TOKENS, _MIN_GRAPH_TREES * (config.num_speculative_tokens + 1))
 
 
 def find_fallbacks(

@@ -59,7 +59,6 @@ class TreeMethod(DFlashSpeculatorConfig):
         spec.draft_model_config.hf_config.block_size = _read_block_size(spec)
         pairing.check_pair(spec)
         options = parse_options(spec.speculator_options, spec.num_speculative_tokens)
-        options = support.degrade(spec, options, cls(spec).depth)
         spec.speculator_options = options.model_dump()
 
     @property

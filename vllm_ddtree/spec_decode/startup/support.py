@@ -8,9 +8,10 @@ from vllm.logger import init_logger
 from vllm_ddtree import tree
 from vllm_ddtree.config import TreeOptions
 from vllm_ddtree.ops.backend import Backend, choose_by_build
+from vllm_ddtree.spec_decode.startup import recurrent
 
 if TYPE_CHECKING:
-    from vllm.config import ModelConfig, SpeculativeConfig, VllmConfig
+    from vllm.config import SpeculativeConfig, VllmConfig
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -20,8 +21,14 @@ _KV_CONNECTORS = ("OffloadingConnector",)
 _PLAIN_DFLASH = "vllm.v1.worker.gpu.spec_decode.dflash.config.DFlashSpeculatorConfig"
 
 
-def refuse(setting: str, reason: str, fix: str = "turn it off") -> ValueError:
-    return ValueError(f'ddtree cannot run with {setting}: {reason}; {fix} or use "dflash"')
+class Refusal(ValueError):
+    cause: str  # without the fix
+
+
+def refuse(setting: str, reason: str, fix: str = "turn it off") -> Refusal:
+    refusal = Refusal(f'ddtree cannot run with {setting}: {reason}; {fix} or use "dflash"')
+    refusal.cause = f"{setting}: {reason}"
+    return refusal
 
 
 def step_backend(options: TreeOptions, device: torch.device) -> Backend:
@@ -99,8 +106,9 @@ def check_engine(config: "VllmConfig") -> None:
 def check_model_state(state: object) -> None:
     """Refuse a model with step logic of its own, such as n-gram embeddings or a fused decoder."""
     from vllm.v1.worker.gpu.model_states.default import DefaultModelState
+    from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
 
-    if type(state) is not DefaultModelState:
+    if type(state) not in (DefaultModelState, MambaHybridModelState):
         raise refuse(
             f"this target's {type(state).__name__}",
             "it may take a step's rows in order",
@@ -108,10 +116,11 @@ def check_model_state(state: object) -> None:
         )
 
 
-def chain_reason(model: "ModelConfig") -> str | None:
+def chain_reason(config: "VllmConfig") -> str | None:
     """Why this target can verify only a chain, if so."""
-    if model.is_hybrid or model.is_attention_free:
-        return "its recurrent layers take a step's rows in order"
+    model = config.speculative_config.target_model_config
+    if reason := recurrent.chain_reason(config):
+        return reason
     if getattr(model.hf_text_config, "attention_chunk_size", None):
         return "its chunked local attention goes by row, not by depth"
     if model.uses_alibi or "Step1ForCausalLM" in model.architectures:  # which vLLM leaves out
@@ -121,10 +130,12 @@ def chain_reason(model: "ModelConfig") -> str | None:
     return None
 
 
-def degrade(spec: "SpeculativeConfig", options: TreeOptions, depth: int) -> TreeOptions:
-    """The options that this target and layout can honour. May lower the budget in `spec`."""
-    target = spec.target_model_config
-    if reason := chain_reason(target):
+def degrade(config: "VllmConfig") -> TreeOptions:
+    """The options that this target and layout can honour. May lower the budget in `config`."""
+    spec = config.speculative_config
+    target, method = spec.target_model_config, spec.speculator_config
+    options, depth = method.options, method.depth
+    if reason := chain_reason(config):
         budget = min(spec.num_speculative_tokens, options.max_depth or depth, depth)
         logger.warning_once(
             "ddtree drafts a chain of %d tokens for this target, not a tree: %s.", budget, reason

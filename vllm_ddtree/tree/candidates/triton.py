@@ -8,6 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
+from vllm_ddtree.ops.jit import jit_kernel, power_of_two, require_dense
 from vllm_ddtree.tree.candidates.triton_noise import gumbel
 from vllm_ddtree.tree.candidates.triton_select import (
     MAX_TOKEN,
@@ -18,7 +19,6 @@ from vllm_ddtree.tree.candidates.triton_select import (
     store_sorted,
     unpack,
 )
-from vllm_ddtree.tree.jit import jit_kernel, power_of_two, require_dense
 from vllm_ddtree.tree.structs import Candidates, Noise
 
 _SCAN_COLUMNS = 4096

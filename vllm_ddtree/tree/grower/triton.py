@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from vllm_ddtree.tree.jit import jit_kernel, power_of_two, require_dense
+from vllm_ddtree.ops.jit import jit_kernel, power_of_two, require_dense
 from vllm_ddtree.tree.structs import DraftTree, Edges, Mark, Origin
 
 # A node's key is packed so that the least wins a tie: [depth: 10 bits][number: 10][on the spine: 1]

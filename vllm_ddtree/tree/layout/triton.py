@@ -3,7 +3,7 @@
 import torch
 import triton.language as tl
 
-from vllm_ddtree.tree.jit import jit_kernel, power_of_two, require_dense
+from vllm_ddtree.ops.jit import jit_kernel, power_of_two, require_dense
 from vllm_ddtree.tree.structs import DraftTree
 
 

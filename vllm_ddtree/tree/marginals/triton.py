@@ -2,7 +2,7 @@
 
 import triton.language as tl
 
-from vllm_ddtree.tree.jit import jit_kernel, power_of_two, require_dense
+from vllm_ddtree.ops.jit import jit_kernel, power_of_two, require_dense
 from vllm_ddtree.tree.structs import Candidates, Edges, Mark
 
 _FIRST_CHOICE = tl.constexpr(Mark.FIRST_CHOICE.value)

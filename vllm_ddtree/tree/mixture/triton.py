@@ -6,7 +6,7 @@ Each finds its own list by following the path from the root, so that none waits 
 import triton
 import triton.language as tl
 
-from vllm_ddtree.tree.jit import jit_kernel, power_of_two, require_dense
+from vllm_ddtree.ops.jit import jit_kernel, power_of_two, require_dense
 from vllm_ddtree.tree.structs import Edges, Lookup, Mark
 
 _FROM_CONTEXT = tl.constexpr(Mark.FROM_CONTEXT.value)

@@ -32,7 +32,6 @@ _MLA_BACKENDS = (
 def wrap_layers(layers: Iterable[nn.Module], ancestors: torch.Tensor, kernels: str) -> None:
     """Give each layer a subclass of its back end that sends short requests to our kernel."""
     for layer in layers:
-        _check(layer)
         is_mla = isinstance(layer, MLAAttention)
         layer.attn_backend = _tree_backend(layer.attn_backend, is_mla)
         stock: type = type(layer.impl)
@@ -53,7 +52,8 @@ def drop_drafter_builders(
             group.metadata_builders.clear()
 
 
-def _check(layer: nn.Module) -> None:
+def check_layer(layer: nn.Module) -> None:
+    """Refuse a layer that cannot be wrapped."""
     backend = layer.get_attn_backend()
     setting = f"the attention back end {backend.get_name()}"
     # A subclass may have a mask or a block table of its own, or bypass the back end.

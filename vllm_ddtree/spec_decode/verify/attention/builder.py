@@ -101,7 +101,7 @@ class TreeBuilder:
         num_tokens, rest = common.num_actual_tokens, None
         if num_reqs < common.num_reqs:
             num_tokens = int(starts[num_reqs])
-            rest = self._stock.build(0, _skip(common, num_reqs, num_tokens), **kwargs)
+            rest = self._stock.build(0, skip_requests(common, num_reqs, num_tokens), **kwargs)
         batch = PagedBatch(
             block_table=common.block_table_tensor[:num_reqs],
             query_start_loc=common.query_start_loc[: num_reqs + 1],
@@ -121,7 +121,7 @@ class TreeBuilder:
         return rows
 
 
-def _skip(common: CommonAttentionMetadata, num_reqs: int, num_tokens: int) -> Any:
+def skip_requests(common: CommonAttentionMetadata, num_reqs: int, num_tokens: int) -> Any:
     """The batch without its first requests.
 
     What kernels read is copied, because Triton would compile anew for an unaligned slice.

@@ -1,4 +1,4 @@
-"""What the Triton tree kernels share."""
+"""What the Triton kernels share."""
 
 import inspect
 from collections.abc import Callable

@@ -1,0 +1,76 @@
+"""Which hybrid targets get trees, and what their recurrent layers need of the engine."""
+
+import copy
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig, VllmConfig
+    from vllm.v1.core.sched.output import SchedulerOutput
+
+# A chain's budget is cut before any layer is built, so this goes by name.
+_ARCHITECTURES = (
+    "KimiLinearForCausalLM",
+    "Lfm3ForCausalLM",
+    "NemotronHForCausalLM",
+    "NemotronHPuzzleForCausalLM",
+    "Qwen3NextForCausalLM",
+    "Qwen3_5ForCausalLM",
+    "Qwen3_5ForConditionalGeneration",
+    "Qwen3_5MoeForCausalLM",
+    "Qwen3_5MoeForConditionalGeneration",
+)
+
+
+def is_recurrent(model: "ModelConfig") -> bool:
+    return model.is_hybrid or model.is_attention_free
+
+
+def chain_reason(config: "VllmConfig") -> str | None:
+    model = config.speculative_config.target_model_config
+    if not is_recurrent(model):
+        return None
+    # With this gate, Kimi's layers are of another class.
+    kimi = getattr(model.hf_text_config, "linear_attn_config", None) or {}
+    if model.architecture not in _ARCHITECTURES or kimi.get("use_full_rank_gate"):
+        return "its recurrent layers take a step's rows in order"
+    if config.parallel_config.pipeline_parallel_size > 1:
+        return "earlier pipeline stages hear of a path too late to replay its recurrent layers"
+    if config.cache_config.use_replayssm:
+        return "use_replayssm keeps its recurrent states another way"
+    if config.mamba_config.enable_stochastic_rounding:
+        return "a tree's commit does not round its recurrent states stochastically"
+    return None
+
+
+def widest_tree(max_rows: int, num_reqs: int) -> int:
+    return max(0, max_rows // max(num_reqs, 1) - 1)
+
+
+def cut_trees(scheduled: "SchedulerOutput", max_rows: int) -> "SchedulerOutput":
+    """The step, with its trees cut to their best nodes if the records cannot hold them.
+
+    The scheduler drafts widths that fit. But vLLM's warm-up goes round it, and a request that had
+    to wait brings an older, wider tree.
+    """
+    drafts = scheduled.scheduled_spec_decode_tokens
+    if len(drafts) + sum(map(len, drafts.values())) <= max_rows:
+        return scheduled
+    width, cut = widest_tree(max_rows, len(drafts)), copy.copy(scheduled)
+    cut.scheduled_spec_decode_tokens = {name: drafts[name][:width] for name in drafts if width}
+    cut.num_scheduled_tokens = {
+        name: count - len(drafts.get(name, ())[width:])
+        for name, count in scheduled.num_scheduled_tokens.items()
+    }
+    cut.total_num_scheduled_tokens = sum(cut.num_scheduled_tokens.values())
+    return cut
+
+
+def widen_blocks(config: "VllmConfig") -> None:
+    """Under prefix caching vLLM gives a state only to the last block that a step reaches. A path
+    may end in any block of its tree, so a tree must not be longer than one."""
+    from vllm.platforms import current_platform
+
+    cache, budget = config.cache_config, config.num_speculative_tokens
+    if cache.enable_prefix_caching and cache.mamba_block_size <= budget:
+        cache.block_size, cache.user_specified_block_size = 1 << budget.bit_length(), True
+        current_platform.update_block_size_for_backend(config)
