@@ -9,7 +9,16 @@ from vllm_ddtree.ops.backend import Backend, choose_by_build
 
 logger = init_logger(f"vllm.{__name__}")
 
-LIBRARIES = ("layers", "attention", "sampling", "processors", "step", "drafting", "states")
+LIBRARIES = (
+    "layers",
+    "experts",
+    "attention",
+    "sampling",
+    "processors",
+    "step",
+    "drafting",
+    "states",
+)
 
 
 @cache
