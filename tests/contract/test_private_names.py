@@ -18,10 +18,14 @@ CONTRACT = {
     "model_executor/layers/attention/mla_attention.py": "_build_decode _vllm_config",
     "model_executor/layers/fused_moe/routed_experts.py": "_get_quant_method",
     "model_executor/layers/linear.py": "_gemm_impl",
+    "model_executor/models/gemma4_mm.py": (
+        "mm_prefix_range mm_prefix_range_tensor mm_prefix_query_range_tensor"
+    ),
     "model_executor/models/interfaces.py": "_set_aux_hidden_state_layers _maybe_add_hidden_state",
     "model_executor/models/kimi_k25.py": "init_vllm_registered_model",
     "model_executor/models/qwen3_dflash.py": "_context_kv_proj _fused_kv_weight _fused_kv_bias",
     "model_executor/models/transformers/base.py": "_record_layer_output",
+    "v1/attention/backends/composite.py": "_builders get_impl_variants",
     "v1/attention/backends/flashinfer.py": "_num_speculative_tokens",
     "v1/attention/backends/triton_attn.py": "fp8_dtype",
     "v1/worker/utils.py": "metadata_builders",

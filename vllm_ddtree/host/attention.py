@@ -1,6 +1,7 @@
 """The host platform's attention back end, over `ops.attention.paged_attention`."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
@@ -16,7 +17,7 @@ from vllm.v1.attention.backend import (
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout
 
 from vllm_ddtree.host.backend import host_backend
-from vllm_ddtree.ops.attention import AttentionParams, PagedBatch
+from vllm_ddtree.ops.attention import AttentionParams, PagedBatch, paged_attention
 from vllm_ddtree.ops.attention.cpp import pack_caches
 from vllm_ddtree.ops.attention.layer import LayerAttention
 from vllm_ddtree.ops.native import kernel, pack
@@ -34,6 +35,9 @@ class HostAttentionMetadata:
     num_actual_tokens: int
     slot_mapping: torch.Tensor
     causal: bool
+    # By request, the first and last positions of images whose rows see each other both ways.
+    # Gemma 4 clears it, under this name, for its global layers.
+    mm_prefix_range: dict[int, list[tuple[int, int]]] | None
 
 
 class HostAttentionMetadataBuilder(AttentionMetadataBuilder[HostAttentionMetadata]):
@@ -63,7 +67,11 @@ class HostAttentionMetadataBuilder(AttentionMetadataBuilder[HostAttentionMetadat
             causal=common.causal,
         )
         return HostAttentionMetadata(
-            batch, common.num_actual_tokens, common.slot_mapping, common.causal
+            batch,
+            common.num_actual_tokens,
+            common.slot_mapping,
+            common.causal,
+            common.mm_req_doc_ranges,
         )
 
 
@@ -118,6 +126,13 @@ class HostAttentionImpl(AttentionImpl[HostAttentionMetadata]):
         if kv_cache is not self._kv_cache:
             self._bind_cache(layer, kv_cache)
         self._attention(query, output, attn_metadata.batch)
+        if images := attn_metadata.mm_prefix_range:
+            caches = self._key_cache, self._value_cache
+            for rows, batch, window in _image_pieces(attn_metadata.batch, images, self.window):
+                params = replace(self._constants, sliding_window=window)
+                paged_attention(
+                    query[rows], *caches, output[rows], batch, params, backend=self.ops_backend
+                )
         return output
 
     def do_kv_cache_update(
@@ -159,6 +174,32 @@ class HostAttentionImpl(AttentionImpl[HostAttentionMetadata]):
         self._attention = LayerAttention(
             self._key_cache, self._value_cache, self._constants, self.ops_backend
         )
+
+
+def _image_pieces(
+    batch: PagedBatch, images: dict[int, list[tuple[int, int]]], window: int | None
+) -> Iterator[tuple[slice, PagedBatch, int | None]]:
+    """The rows that look ahead, each run of them as a request that ends where its image does.
+
+    An image's window bounds only the past, and the op's bounds both sides. So a row that is over a
+    window from the end goes alone, as if it stood at the end with a window longer by as much.
+    """
+    for req, ranges in images.items():
+        if not ranges:
+            continue
+        first_row, end_row = batch.query_start_loc[req : req + 2].tolist()
+        seq_len = int(batch.seq_lens[req])
+        to_row = end_row - seq_len
+        for first, last in ranges:
+            begin, end = max(first, first_row - to_row), min(last + 1, seq_len)
+            while begin < end - 1:
+                count, reach = end - begin, window
+                if window and count > window:
+                    count, reach = 1, window + count - 1
+                starts, lens = (torch.tensor(x, dtype=torch.int32) for x in ([0, count], [end]))
+                piece = PagedBatch(batch.block_table[req:], starts, lens, count, causal=False)
+                yield slice(to_row + begin, to_row + begin + count), piece, reach
+                begin += count
 
 
 _last_entries: tuple[Any, ...] = (None,) * 4
@@ -212,6 +253,14 @@ class HostAttentionBackend(AttentionBackend):
     def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
         """Any, but the kernel reads one head at a time, which streams best if it is contiguous."""
         return tuple(dict.fromkeys([KVCacheLayout.LBHNC, *KVCacheLayout]))
+
+    @classmethod
+    def supports_head_size_v(cls, head_size: int, head_size_v: int) -> bool:
+        return True
+
+    @classmethod
+    def supports_mm_prefix(cls) -> bool:
+        return True
 
     @classmethod
     def supports_non_causal(cls) -> bool:

@@ -13,8 +13,11 @@ from vllm_ddtree.plugin import PLATFORM_VARIABLE
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
     from vllm.v1.attention.selector import AttentionSelectorConfig
+
+_ATTENTION = "vllm_ddtree.host.attention.HostAttentionBackend"
 
 
 class HostPlatform(Platform):
@@ -42,6 +45,13 @@ class HostPlatform(Platform):
         return [torch.float32]
 
     @classmethod
+    def pre_register_and_update(cls, parser: FlexibleArgumentParser | None = None) -> None:
+        if parser is None:  # an engine is about to be configured
+            from vllm_ddtree.host import attention_default
+
+            attention_default.register()
+
+    @classmethod
     def apply_config_platform_defaults(cls, vllm_config: VllmConfig) -> None:
         from vllm.config import CompilationMode
 
@@ -57,6 +67,9 @@ class HostPlatform(Platform):
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "vllm_ddtree.host.worker.HostWorker"
         parallel.disable_custom_all_reduce = True
+        if vllm_config.model_config is not None and vllm_config.model_config.is_mm_prefix_lm:
+            # An image's first rows see its last, so they must share a step.
+            vllm_config.scheduler_config.disable_chunked_mm_input = True
         # vLLM sets this only where it has CUDA graphs, and finds no compiled graph without it.
         compilation = vllm_config.compilation_config
         compilation.compile_sizes = compilation.compile_sizes or []
@@ -65,6 +78,12 @@ class HostPlatform(Platform):
             runtime_env = dict(parallel.ray_runtime_env or {})
             runtime_env["env_vars"] = {**runtime_env.get("env_vars", {}), PLATFORM_VARIABLE: "cpu"}
             parallel.ray_runtime_env = runtime_env
+
+    @classmethod
+    def verify_quantization(cls, quant: str) -> None:
+        """vLLM calls this just before it looks up the class, which ours replaces."""
+        if quant == "gpt_oss_mxfp4":
+            import vllm_ddtree.host.moe  # noqa: F401
 
     @classmethod
     def get_attn_backend_cls(
@@ -82,7 +101,7 @@ class HostPlatform(Platform):
         elif name == "CUSTOM" and attn_selector_config.use_mla:
             path = "vllm_ddtree.host.mla.HostMLABackend"
         elif name == "CUSTOM":
-            path = "vllm_ddtree.host.attention.HostAttentionBackend"
+            path = _ATTENTION
         else:
             raise ValueError(
                 f"the host platform cannot run the attention back end {name}; leave it unset, "
@@ -108,6 +127,9 @@ class HostPlatform(Platform):
     @classmethod
     def import_kernels(cls) -> None:
         """The wheel's compiled ops are for CUDA. The worker defines the few that it needs."""
+        from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+
+        register_backend(AttentionBackendEnum.CUSTOM, _ATTENTION)  # MiMo-V2 looks it up itself
 
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:

@@ -1,5 +1,7 @@
 """A layer's KV cache in the form that our ops take."""
 
+from typing import Any
+
 import torch
 from torch import nn
 
@@ -10,10 +12,15 @@ FP8_DTYPES = {
 }
 
 
+def writer_of(layer: nn.Module) -> Any:
+    """The implementation that fills the cache. A composite of two keeps few settings itself."""
+    return layer.impl.get_impl_variants()[0]
+
+
 def fp8_dtype(layer: nn.Module) -> torch.dtype | None:
     named = FP8_DTYPES.get(layer.kv_cache_dtype)
     # The Triton back end stores its own fp8, whichever the user named.
-    return named and getattr(layer.impl, "fp8_dtype", named)
+    return named and getattr(writer_of(layer), "fp8_dtype", named)
 
 
 def by_token(kv_cache: torch.Tensor) -> torch.Tensor:

@@ -121,7 +121,7 @@ def observe(pair, experts, scratch):
         "recurrent": {},
         "chunked": {"attention_chunk_size": 16},
         "ALiBi": {"alibi": True},
-        "mask of its own": {"is_mm_prefix_lm": True},
+        "mask of its own": {"rswa_window": 16},
     }.items():
         with mock.patch("vllm.config.ModelConfig.is_hybrid", name == "recurrent"):
             changed = with_config(target, scratch / name, **changes)

@@ -125,7 +125,7 @@ def chain_reason(config: "VllmConfig") -> str | None:
         return "its chunked local attention goes by row, not by depth"
     if model.uses_alibi or "Step1ForCausalLM" in model.architectures:  # which vLLM leaves out
         return "its ALiBi bias goes by row, not by depth"
-    if model.is_mm_prefix_lm or model.rswa_window is not None:
+    if (model.is_mm_prefix_lm and model.use_mla) or model.rswa_window is not None:
         return "it has an attention mask of its own"
     return None
 

@@ -11,13 +11,19 @@ from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.v1.attention.backend import subclass_attention_backend
 from vllm.v1.worker.utils import AttentionGroup
 
+from vllm_ddtree.spec_decode.caches import writer_of
 from vllm_ddtree.spec_decode.startup.support import KV_CACHE_DTYPES, refuse
 from vllm_ddtree.spec_decode.verify.attention.builder import TreeBuilder
 from vllm_ddtree.spec_decode.verify.attention.gqa import GQATreeImpl
 from vllm_ddtree.spec_decode.verify.attention.mla import MLATreeBuilder, MLATreeImpl
 
 # Their caches hold K then V in each head's entry, and they write it before attending.
-_GQA_BACKENDS = ("FLASH_ATTN", "FLASHINFER", "TRITON_ATTN", "CUSTOM")
+_GQA_BACKENDS = (
+    *("FLASH_ATTN", "FLASHINFER", "TRITON_ATTN"),
+    *("FLASH_ATTN_DIFFKV", "TRITON_ATTN_DIFFKV"),  # for values narrower than keys
+    *("TRITON_FLASH_ATTN", "TRITON_FLASHINFER"),  # composites, which give images to Triton
+    "CUSTOM",
+)
 # Their caches hold plain latents. In both lists, "CUSTOM" is the host platform's.
 _MLA_BACKENDS = (
     "TRITON_MLA",
@@ -74,7 +80,7 @@ def check_layer(layer: nn.Module) -> None:
             "tree attention reads plain floats, or fp8 with one scale a tensor",
             "set kv_cache_dtype to the model's dtype",
         )
-    if getattr(layer.impl, "alibi_slopes", None) is not None:
+    if getattr(writer_of(layer), "alibi_slopes", None) is not None:
         raise refuse("ALiBi", "its bias goes by row, not by depth", "pick another target")
 
 

@@ -4,6 +4,9 @@ vLLM sorts a batch so that requests of at most `budget + 1` rows come first. Unl
 single rows, they all go to tree attention, where a chain is just another mask. So the split needs
 only query lengths, a captured graph serves trees and chains alike, and the stock back end never
 sees a tree.
+
+The exception is a prompt whose image rows see each other both ways. It and all after it stay with
+the stock back end. No tree is among them, because requests with drafts come before all others.
 """
 
 import copy
@@ -25,6 +28,12 @@ from vllm_ddtree.ops.backend import Backend
 logger = init_logger(f"vllm.{__name__}")
 
 
+def _of_rest(name: str) -> Any:
+    return property(
+        lambda rows: getattr(rows.rest, name), lambda rows, value: setattr(rows.rest, name, value)
+    )
+
+
 @dataclass(slots=True)
 class TreeRows:
     """The leading rows of a batch, and the stock back end's metadata for the others."""
@@ -34,6 +43,11 @@ class TreeRows:
     backend: Backend
     rest: Any | None
 
+    # Gemma 4 clears whichever of these it finds, to keep images causal in its global layers.
+    mm_prefix_range = _of_rest("mm_prefix_range")
+    mm_prefix_range_tensor = _of_rest("mm_prefix_range_tensor")
+    mm_prefix_query_range_tensor = _of_rest("mm_prefix_query_range_tensor")
+
 
 def count_tree_requests(query_start_loc: np.ndarray, max_query_len: int) -> tuple[int, int]:
     """How many leading requests go to tree attention, and the most rows that one has."""
@@ -42,6 +56,19 @@ def count_tree_requests(query_start_loc: np.ndarray, max_query_len: int) -> tupl
     num_reqs = int(too_long.argmax()) if too_long.any() else len(query_lens)
     longest = int(query_lens[:num_reqs].max(initial=0))
     return (num_reqs, longest) if longest > 1 else (0, 0)
+
+
+def count_causal_requests(common: CommonAttentionMetadata) -> int:
+    """How many leading requests have no row that sees a later one, as an image's rows may."""
+    for req, images in (common.mm_req_doc_ranges or {}).items():
+        if images:
+            # The bound is exact in a prompt, and only moves a tree further past its images.
+            end = int(common.seq_lens_cpu_upper_bound[req])
+            first_row, end_row = common.query_start_loc_cpu[req : req + 2].tolist()
+            begin = end - (end_row - first_row)
+            if any(max(first, begin) < min(last, end - 1) for first, last in images):
+                return req
+    return common.num_reqs
 
 
 def without_speculation(config: VllmConfig) -> VllmConfig:
@@ -68,9 +95,10 @@ class TreeBuilder:
         self._stock.__init__(
             kv_cache_spec, layer_names, without_speculation(vllm_config), device, **kwargs
         )
-        if hasattr(self, "_num_speculative_tokens"):
-            # At 0 FlashInfer takes the host's lengths for exact, but they count rejected nodes.
-            self._num_speculative_tokens = vllm_config.num_speculative_tokens
+        for builder in getattr(self, "_builders", (self,)):  # a composite back end has two
+            if hasattr(builder, "_num_speculative_tokens"):
+                # At 0 FlashInfer takes the host's lengths for exact, but they count rejected nodes.
+                builder._num_speculative_tokens = vllm_config.num_speculative_tokens
         self._max_query_len = vllm_config.num_speculative_tokens + 1
         layer = vllm_config.compilation_config.static_forward_context[layer_names[0]]
         shape = layer.impl.tree_shape(
@@ -94,7 +122,7 @@ class TreeBuilder:
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, **kwargs: Any
     ) -> Any:
         common = common_attn_metadata
-        starts = common.query_start_loc_cpu.numpy()
+        starts = common.query_start_loc_cpu.numpy()[: count_causal_requests(common) + 1]
         num_reqs, longest = count_tree_requests(starts, self._max_query_len)
         if num_reqs == 0:
             return self._stock.build(common_prefix_len, common, **kwargs)
@@ -131,6 +159,9 @@ def skip_requests(common: CommonAttentionMetadata, num_reqs: int, num_tokens: in
         return None if values is None else values[start:]
 
     starts = common.query_start_loc_cpu[num_reqs:] - num_tokens
+    images = common.mm_req_doc_ranges
+    if images is not None:
+        images = {req - num_reqs: ranges for req, ranges in images.items() if req >= num_reqs}
     return common.replace(
         query_start_loc=common.query_start_loc[num_reqs:] - num_tokens,
         query_start_loc_cpu=starts,
@@ -138,11 +169,13 @@ def skip_requests(common: CommonAttentionMetadata, num_reqs: int, num_tokens: in
         seq_lens_cpu_upper_bound=tail(common.seq_lens_cpu_upper_bound, num_reqs),
         num_reqs=common.num_reqs - num_reqs,
         num_actual_tokens=common.num_actual_tokens - num_tokens,
+        max_query_len=int(starts.diff().max()),
         block_table_tensor=common.block_table_tensor[num_reqs:].clone(),
         slot_mapping=common.slot_mapping[num_tokens:],
         positions=tail(common.positions, num_tokens),
         is_prefilling=tail(common.is_prefilling, num_reqs),
         req_idx=tail(common.req_idx, num_reqs),
+        mm_req_doc_ranges=images,
         _num_computed_tokens_cache=None,
         _token_to_req_indices_cache=None,
     )

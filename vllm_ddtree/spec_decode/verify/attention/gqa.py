@@ -8,7 +8,7 @@ from torch import nn
 from vllm_ddtree.ops.attention import AttentionParams
 from vllm_ddtree.ops.attention.inputs import AttentionShape
 from vllm_ddtree.ops.attention.layer import LayerAttention
-from vllm_ddtree.spec_decode.caches import fp8_dtype, readable
+from vllm_ddtree.spec_decode.caches import fp8_dtype, readable, writer_of
 from vllm_ddtree.spec_decode.verify.attention.builder import TreeRows
 
 
@@ -79,12 +79,12 @@ class GQATreeImpl:
         return output
 
     def _params(self, layer: nn.Module, query_is_fp8: bool) -> AttentionParams:
-        is_fp8 = fp8_dtype(layer) is not None
+        is_fp8, impl = fp8_dtype(layer) is not None, writer_of(layer)
         return AttentionParams(
             scale=self.scale * (layer._q_scale_float if query_is_fp8 else 1.0),
             sliding_window=layer.sliding_window,
-            soft_cap=getattr(self, "logits_soft_cap", None) or None,
-            sinks=getattr(self, "sinks", None),
+            soft_cap=getattr(impl, "logits_soft_cap", None) or None,
+            sinks=getattr(impl, "sinks", None),
             k_scale=layer._k_scale if is_fp8 else None,
             v_scale=layer._v_scale if is_fp8 else None,
         )
