@@ -4,6 +4,8 @@ _ARCHITECTURES = {
     # The published config names this wrapper, so ours takes the stock one's name.
     "KimiK25ForConditionalGeneration": "kimi_k26:KimiK26ForConditionalGeneration",
     "KimiK26ForCausalLM": "kimi_k26:KimiK26ForCausalLM",
+    "LagunaForCausalLM": "laguna:LagunaForCausalLM",
+    "DFlashLagunaForCausalLM": "laguna:DFlashLagunaForCausalLM",
 }
 
 
