@@ -37,7 +37,7 @@ class OwnRows(ABC):
 
 
 class RoutedLayer(MambaBase):
-    """Mixed in ahead of a stock layer."""
+    """Mixed into a stock layer, as its second base so that a loaded layer can change class."""
 
     prefix: str
     recurrence: Recurrence
@@ -88,7 +88,7 @@ class RoutedLayer(MambaBase):
         return done
 
 
-class RoutedGatedDeltaNet(RoutedLayer, QwenGatedDeltaNetAttention):
+class RoutedGatedDeltaNet(QwenGatedDeltaNetAttention, RoutedLayer):
     def describe(self) -> Recurrence:
         return Recurrence(
             Rule.DELTA,
@@ -115,7 +115,7 @@ class RoutedGatedDeltaNet(RoutedLayer, QwenGatedDeltaNetAttention):
         )
 
 
-class RoutedKimiDelta(RoutedLayer, KimiGatedDeltaNetAttention):
+class RoutedKimiDelta(KimiGatedDeltaNetAttention, RoutedLayer):
     def describe(self) -> Recurrence:
         heads, size = self.local_num_heads, self.head_dim
         sizes = 3 * heads * size, self.conv_size, heads, heads, size, size
@@ -143,7 +143,7 @@ class RoutedKimiDelta(RoutedLayer, KimiGatedDeltaNetAttention):
             core_attn_out[:, :done] = self.o_norm(core_attn_out[:, :done], g2[:done])
 
 
-class RoutedMamba2(RoutedLayer, MambaMixer2):
+class RoutedMamba2(MambaMixer2, RoutedLayer):
     def describe(self) -> Recurrence:
         heads = self.n_groups // self.tp_size, self.num_heads // self.tp_size
         sizes = self.ssm_state_size, self.head_dim
@@ -160,7 +160,7 @@ class RoutedMamba2(RoutedLayer, MambaMixer2):
         self.route_rows(Inputs(x, dt), output, lambda n: stock(projected_states[n:], output[n:]))
 
 
-class RoutedShortConv(RoutedLayer, ShortConv):
+class RoutedShortConv(ShortConv, RoutedLayer):
     def describe(self) -> Recurrence:
         return Recurrence(Rule.NONE, len(self.conv.weight), self.L_cache)
 

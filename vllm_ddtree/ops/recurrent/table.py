@@ -14,9 +14,7 @@ class StateTable:
         self,
         layers: Sequence[StateLayer],
         records: Sequence[torch.Tensor],
-        block_tables: Sequence[
-            torch.Tensor
-        ],  # persistent, with a row for each of a step's requests
+        block_tables: Sequence[torch.Tensor],  # persistent, in the order of a step's requests
         block_size: int,
     ) -> None:
         if len({_likeness(layer) for layer in layers}) != 1:

@@ -5,7 +5,6 @@ from functools import cache
 
 import torch
 import triton
-import triton.language as tl
 
 from vllm_ddtree.ops.jit import power_of_two
 from vllm_ddtree.ops.recurrent.inputs import Inputs, Recurrence, Rule, StateBatch, StateLayer
@@ -16,7 +15,6 @@ from vllm_ddtree.ops.recurrent.triton_verify import convolve_kernel, score_kerne
 
 _BLOCK_CHANNELS = 512
 _BLOCK_ROWS = 16
-_TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
 
 def verify(
@@ -34,7 +32,8 @@ def verify(
     mixed = out
     if sizes.rule != Rule.NONE:
         mixed = out.new_empty(len(out), sizes.num_channels, dtype=torch.float32)
-    num_blocks = triton.cdiv(max(sizes.input_sizes), _BLOCK_CHANNELS)
+    padding = shape.num_normalised * (shape.padded_keys - sizes.key_size)
+    num_blocks = triton.cdiv(max(sizes.input_sizes) + padding, _BLOCK_CHANNELS)
     convolve_kernel[num_reqs, batch.max_query_len, num_blocks](
         *inputs,
         *(0 if part is None else part.stride(0) for part in inputs),
@@ -66,8 +65,10 @@ def verify(
             ancestors.stride(0),
             S=shape,
             BLOCK_ROWS=_BLOCK_ROWS,
+            BLOCK_KEYS=min(shape.padded_keys, 32),
             BLOCK_VALUES=block_values,
             num_stages=1,
+            maxnreg=255,  # or the assembler may spill to fit more programs
         )
 
 
@@ -85,15 +86,15 @@ def commit(
     states = [member.states for member, *_ in table.members if member.states is not None]
     commit_kernel[len(seq_lens), len(table.members), num_units](
         table.rows,
+        *(layer.taps, layer.bias, layer.rate, layer.gate_bias, layer.windows, layer.states, record),
         query_start_loc,
         seq_lens,
         table.block_size,
         source_rows,
         num_sampled,
         S=shape,
-        TYPES=tuple(None if x is None else _TYPES[x.dtype] for x in (*layer.tensors, record)),
         STATE_ALIGNMENT=math.gcd(16, *(state.data_ptr() for state in states)),
-        BLOCK_VALUES=min(shape.padded_values, 64),
+        BLOCK_VALUES=min(shape.padded_values, 32),
         num_stages=1,
     )
 
@@ -112,6 +113,7 @@ def _shape(sizes: Recurrence, strides: tuple[int, ...]) -> Shape:
         sizes.decay_floor,
         *sizes.first_channels,
         *strides,
+        num_normalised=2 * sizes.num_key_heads * (sizes.rule == Rule.DELTA),
         record_size=sizes.record_size,
         padded_keys=power_of_two(sizes.key_size, 16),
         padded_values=power_of_two(sizes.value_size, 16),

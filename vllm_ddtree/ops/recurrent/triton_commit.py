@@ -17,18 +17,27 @@ from vllm_ddtree.ops.recurrent.triton_rows import (
 @jit_kernel()
 def commit_kernel(
     table: tl.tensor,
+    taps: tl.tensor,
+    bias: tl.tensor,
+    rate: tl.tensor,
+    gate_bias: tl.tensor,
+    windows: tl.tensor,
+    states: tl.tensor,
+    record: tl.tensor,
     query_start_loc: tl.tensor,
     seq_lens: tl.tensor,
     block_size: tl.int32,
     source_rows: tl.tensor,
     num_sampled: tl.tensor,
     S: tl.constexpr,
-    TYPES: tl.constexpr,
     STATE_ALIGNMENT: tl.constexpr,
     BLOCK_VALUES: tl.constexpr,
 ) -> None:
     """A program for each request, layer and key head. No other reads that head's channels of the
-    window, so it may overwrite them when it has finished the head's states."""
+    window, so it may overwrite them when it has finished the head's states.
+
+    The tensors from `taps` to `record` give only the types of the table's addresses.
+    """
     req, unit = tl.program_id(0), tl.program_id(2)
     start = tl.load(query_start_loc + req)
     num_rows = tl.load(query_start_loc + req + 1) - start
@@ -40,20 +49,19 @@ def commit_kernel(
     path = source_rows + start
 
     layer = table + tl.program_id(1) * 10  # a row of StateTable.rows
-    taps = tl.load(layer).to(tl.pointer_type(TYPES[0]))
-    bias = None
-    if TYPES[1] is not None:
-        bias = tl.load(layer + 1).to(tl.pointer_type(TYPES[1]))
-    windows = tl.load(layer + 5).to(tl.pointer_type(TYPES[5]))
-    record = tl.load(layer + 7).to(tl.pointer_type(TYPES[7]))
+    taps = tl.load(layer).to(taps.dtype)
+    if bias is not None:
+        bias = tl.load(layer + 1).to(bias.dtype)
+    windows = tl.load(layer + 5).to(windows.dtype)
+    record = tl.load(layer + 7).to(record.dtype)
     blocks = tl.load(layer + 8).to(tl.pointer_type(tl.int32)) + req * tl.load(layer + 9)
     source = tl.load(blocks + (seq_len - 1) // block_size).to(tl.int64)
     window = windows + source * S.window_block
 
     if S.group:
-        rate = tl.load(layer + 2).to(tl.pointer_type(TYPES[2]))
-        gate_bias = tl.load(layer + 3).to(tl.pointer_type(TYPES[3]))
-        states = tl.multiple_of(tl.load(layer + 6).to(tl.pointer_type(TYPES[6])), STATE_ALIGNMENT)
+        rate = tl.load(layer + 2).to(rate.dtype)
+        gate_bias = tl.load(layer + 3).to(gate_bias.dtype)
+        states = tl.multiple_of(tl.load(layer + 6).to(states.dtype), STATE_ALIGNMENT)
         channels = tl.arange(0, S.padded_keys)
         is_key = channels < S.key_size
         keys = S.key_at + unit * S.key_size + channels

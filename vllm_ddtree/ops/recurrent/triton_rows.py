@@ -27,6 +27,7 @@ class Shape(NamedTuple):
     window_row: int
     window_channel: int
     state_block: int
+    num_normalised: int  # the heads of queries and keys, under the delta rule
     record_size: int
     padded_keys: int
     padded_values: int
