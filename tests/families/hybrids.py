@@ -5,11 +5,13 @@ answer depends on their states.
 """
 
 import json
+import re
 import tempfile
 from functools import cache
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file, save_file
 
 from vllm_ddtree._harness.miniatures import qwen
 from vllm_ddtree._harness.miniatures.tokenizer import TOKEN_IDS, write_tokenizer
@@ -116,6 +118,10 @@ def miniature(family):
     model = model_class(model_class.config_class.from_dict(json.loads(json.dumps(config))))
     _fill(model)
     model.bfloat16().save_pretrained(folder)
+    # transformers gives Kimi's dense layers the name of its experts, unlike the published files.
+    tensors = load_file(folder / "model.safetensors").items()
+    tensors = {re.sub(r"block_sparse_moe(?=\.\w+_proj)", "mlp", n): t.clone() for n, t in tensors}
+    save_file(tensors, folder / "model.safetensors")
     published = config | {"architectures": [architecture], "dtype": "bfloat16"}
     (folder / "config.json").write_text(json.dumps(published))
     write_tokenizer(folder)
@@ -138,4 +144,18 @@ def _fill(model):
             tensor = tensor - 1
         elif name.endswith("experts.down_proj"):
             tensor[:, 0] = 0
+        elif name.endswith("lm_head.weight"):
+            tensor[:, 1:] *= 2
+            tensor[tensor[:, 0] == -12, 0] = -40  # keeps the unlikely tokens unlikely
         parameter.copy_(tensor)
+
+
+def assert_as_transformers(oracle, prompts, answers):
+    """In the tokens, and also in their logprobs, which show a wrong state far sooner."""
+    for prompt, answer in zip(prompts, answers, strict=True):
+        logits = oracle(torch.tensor([prompt + answer.tokens])).logits[0, len(prompt) - 1 : -1]
+        best, tokens = logits.log_softmax(1).max(1)
+        assert answer.tokens == tokens.tolist()
+        steps = zip(answer.output.outputs[0].logprobs, answer.tokens, strict=True)
+        found = torch.tensor([step[token].logprob for step, token in steps])
+        torch.testing.assert_close(found, best, atol=2e-4, rtol=0)

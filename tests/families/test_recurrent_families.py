@@ -6,8 +6,9 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.engines import assert_same, assert_side_branches_accepted, ddtree
+from tests.engines import assert_same, assert_side_branches_accepted, ddtree, runner_of
 from tests.families import hybrids
+from tests.families.hybrids import assert_as_transformers
 from tests.faults import rigs
 from tests.faults.traffic import Job, drive, run
 from vllm_ddtree._harness.miniatures import qwen
@@ -31,17 +32,6 @@ def jobs_for(prompts, answers=None, **params):
         )
         for index, prompt in enumerate(prompts)
     ]
-
-
-def assert_as_transformers(oracle, prompts, answers):
-    """In the tokens, and also in their logprobs, which show a wrong state far sooner."""
-    for prompt, answer in zip(prompts, answers, strict=True):
-        logits = oracle(torch.tensor([prompt + answer.tokens])).logits[0, len(prompt) - 1 : -1]
-        best, tokens = logits.log_softmax(1).max(1)
-        assert answer.tokens == tokens.tolist()
-        steps = zip(answer.output.outputs[0].logprobs, answer.tokens, strict=True)
-        found = torch.tensor([step[token].logprob for step, token in steps])
-        torch.testing.assert_close(found, best, atol=2e-4, rtol=0)
 
 
 @pytest.fixture(scope="module", params=hybrids.FAMILIES)
@@ -79,6 +69,17 @@ def test_seeded_trees_give_the_tokens_of_plain_vllm(plain, trees):
     answers = run(trees, jobs_for(PROMPTS, temperature=1.0, seed=5), audit=False).answers
     assert_same(answers, plain[1])
     assert_side_branches_accepted(answers)
+
+
+def test_check_counts_the_records_that_the_engine_holds(trees):
+    def counted_and_held(llm):
+        from vllm_ddtree.spec_decode.startup.footprint import added_memory
+
+        counted = added_memory(llm.llm_engine.vllm_config)["records of recurrent layers"]
+        return counted, [layer.record.nbytes for layer in runner_of(llm).recurrent_layers.values()]
+
+    counted, held = trees.call(counted_and_held)
+    assert (counted, len(held)) == (sum(held), 2)
 
 
 @contextmanager
@@ -133,9 +134,7 @@ def test_stock_dflash_runs_on_the_host(pair, plain):
     spec = {"method": "dflash", "model": str(pair.drafter), "num_speculative_tokens": 5}
     with rigs.start(pair, spec, **SETTINGS) as engine:
         answers = run(engine, jobs_for(PROMPTS), audit=False).answers
-        counts = engine.call(
-            lambda llm: {m.name: getattr(m, "value", 0) for m in llm.get_metrics()}
-        )
+        metrics = engine.call(lambda llm: llm.get_metrics())
     assert_same(answers, plain[0])
     assert_as_transformers(pair.oracle(), PROMPTS, answers)
-    assert counts["vllm:spec_decode_num_accepted_tokens"] > 0
+    assert next(m for m in metrics if m.name == "vllm:spec_decode_num_accepted_tokens").value > 0

@@ -6,6 +6,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+
 
 class Recording(TorchDispatchMode):
     """It keeps every buffer that it saw alive, as a graph's memory pool does."""
@@ -18,6 +20,9 @@ class Recording(TorchDispatchMode):
         self.calls = []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.namespace == "vllm":  # Python, of which a graph holds only the kernels
+            with self:
+                return func.redispatch(_CPU, *args, **(kwargs or {}))
         result = func(*args, **(kwargs or {}))
         if func._can_decompose() or not func.is_view:
             self.calls.append((func, args, kwargs or {}, result))

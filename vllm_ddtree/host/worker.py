@@ -6,6 +6,7 @@ import vllm.v1.worker.cpu.shm  # noqa: F401
 # isort: split
 import gc
 from contextlib import AbstractContextManager, nullcontext
+from importlib import import_module
 from typing import Any
 
 import psutil
@@ -19,7 +20,7 @@ from vllm.v1.worker.gpu import buffer_utils
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
-from vllm_ddtree.host import custom_ops, events, kernels, model, process, recurrent
+from vllm_ddtree.host import custom_ops, events, kernels, model, process, recurrent, trial
 from vllm_ddtree.host.backend import host_backend
 
 DEFAULT_KV_CACHE_BYTES = GiB_bytes
@@ -51,8 +52,11 @@ class HostWorker(Worker):
         self._init_workspace_and_model_runner()
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
-        super().load_model(load_dummy_weights=load_dummy_weights)
+        with trial.explain_missing_kernels(self.model_config):
+            super().load_model(load_dummy_weights=load_dummy_weights)
         recurrent.take_over(self.get_model())
+        if self.model_config.hf_text_config.model_type == "kimi_linear":
+            import_module("vllm_ddtree.host.kimi_linear").take_over(self.get_model())
         self._set_threads()  # vLLM has just cut them to one, as suits a GPU
         self._accelerate()
 
@@ -73,6 +77,7 @@ class HostWorker(Worker):
         if self.compilation_config.mode != CompilationMode.NONE:
             with set_current_vllm_config(self.vllm_config):
                 self.model_runner._dummy_run(self.scheduler_config.max_num_seqs, skip_eplb=True)
+        trial.run_trial(self)
         set_random_seed(self.model_config.seed, self.parallel_config.data_parallel_index)
         freeze_gc_heap()
         return CompilationTimes(

@@ -8,7 +8,7 @@ from vllm.platforms import current_platform
 from vllm_ddtree.ops.attention import AttentionShape
 from vllm_ddtree.ops.loader import BuildError
 from vllm_ddtree.spec_decode.caches import FP8_DTYPES
-from vllm_ddtree.spec_decode.startup import support
+from vllm_ddtree.spec_decode.startup import graphs, recurrent, support
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -22,7 +22,7 @@ def added_memory(config: "VllmConfig") -> dict[str, int]:
     tree_rows, vocab = config.num_speculative_tokens + 1, model.get_vocab_size()
     rows = min(scheduler.max_num_seqs * tree_rows, scheduler.max_num_batched_tokens)
     has_lookup = config.speculative_config.speculator_config.options.context_lookup
-    return {
+    added = {
         "logits of every node": rows * vocab * model.dtype.itemsize,
         "sampling": min(2 * rows * vocab * 4, _SAMPLER_CHUNK_BYTES),
         "grammar masks": scheduler.max_num_seqs * tree_rows * (vocab // 8),
@@ -30,6 +30,31 @@ def added_memory(config: "VllmConfig") -> dict[str, int]:
         "trees and masks": scheduler.max_num_seqs * tree_rows * 32
         + scheduler.max_num_batched_tokens * 4 * (2 + (tree_rows - 1) // 32),
     }
+    if recurrent.is_recurrent(model) and not support.chain_reason(config):
+        added["records of recurrent layers"] = _record_bytes(config)
+    return added
+
+
+def _record_bytes(config: "VllmConfig") -> int:
+    """A record holds a row's input to the convolution, and its gates."""
+    text, num_ranks = (
+        config.model_config.hf_text_config,
+        config.parallel_config.tensor_parallel_size,
+    )
+    if text.model_type == "kimi_linear":
+        kda = text.linear_attn_config
+        size = len(kda["kda_layers"]) * kda["num_heads"] * (4 * kda["head_dim"] + 1)
+    elif hasattr(text, "mamba_num_heads"):
+        size = text.mamba_num_heads * (text.mamba_head_dim + 1)
+        size += 2 * max(text.n_groups, num_ranks) * text.ssm_state_size
+        size *= text.hybrid_override_pattern.count("M")
+    elif hasattr(text, "linear_num_key_heads"):
+        size = text.linear_num_value_heads * (text.linear_value_head_dim + 2)
+        size += 2 * text.linear_num_key_heads * text.linear_key_head_dim
+        size *= text.layer_types.count("linear_attention")
+    else:
+        size = text.layer_types.count("conv") * text.hidden_size
+    return graphs.max_recorded_rows(config) * size // num_ranks * config.model_config.dtype.itemsize
 
 
 def planned_kernels(config: "VllmConfig") -> dict[str, str]:

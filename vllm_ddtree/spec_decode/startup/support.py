@@ -1,6 +1,6 @@
 """What trees cannot do exactly: refused at start-up, or degraded with one notice."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from vllm.logger import init_logger
@@ -18,6 +18,8 @@ logger = init_logger(f"vllm.{__name__}")
 KV_CACHE_DTYPES = ("auto", "float16", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2")
 # These store a block only after the step that fills it has been compacted.
 _KV_CONNECTORS = ("OffloadingConnector",)
+# Without its fused decoder, this is the state of any hybrid.
+_KIMI_STATE = "vllm.models.kimi_k3.nvidia.model_state.KimiK3ModelState"
 _PLAIN_DFLASH = "vllm.v1.worker.gpu.spec_decode.dflash.config.DFlashSpeculatorConfig"
 
 
@@ -103,12 +105,16 @@ def check_engine(config: "VllmConfig") -> None:
             raise refuse("KV offloading under pipeline parallelism", early)
 
 
-def check_model_state(state: object) -> None:
+def check_model_state(state: Any) -> None:
     """Refuse a model with step logic of its own, such as n-gram embeddings or a fused decoder."""
     from vllm.v1.worker.gpu.model_states.default import DefaultModelState
     from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
 
-    if type(state) not in (DefaultModelState, MambaHybridModelState):
+    kind = type(state)
+    is_kimi = f"{kind.__module__}.{kind.__name__}" == _KIMI_STATE
+    if is_kimi and state.language_model.specialized_decode is None:
+        return
+    if kind not in (DefaultModelState, MambaHybridModelState):
         raise refuse(
             f"this target's {type(state).__name__}",
             "it may take a step's rows in order",

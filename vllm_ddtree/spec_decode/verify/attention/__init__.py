@@ -33,12 +33,14 @@ _MLA_BACKENDS = (
     "CUTLASS_MLA",
     "CUSTOM",
 )
+# It calls its back end as `MLAAttention` does. Its module is too heavy to import for every target.
+_KIMI_LINEAR_MLA = "vllm.models.kimi_k3.nvidia.mla.MultiHeadLatentAttention"
 
 
 def wrap_layers(layers: Iterable[nn.Module], ancestors: torch.Tensor, kernels: str) -> None:
     """Give each layer a subclass of its back end that sends short requests to our kernel."""
     for layer in layers:
-        is_mla = isinstance(layer, MLAAttention)
+        is_mla = _is_mla(layer)
         layer.attn_backend = _tree_backend(layer.attn_backend, is_mla)
         stock: type = type(layer.impl)
         impl: object = object.__new__(_mix(MLATreeImpl if is_mla else GQATreeImpl, stock))
@@ -63,13 +65,13 @@ def check_layer(layer: nn.Module) -> None:
     backend = layer.get_attn_backend()
     setting = f"the attention back end {backend.get_name()}"
     # A subclass may have a mask or a block table of its own, or bypass the back end.
-    if type(layer) not in (Attention, MLAAttention) or backend.is_sparse():
+    if not (type(layer) is Attention or _is_mla(layer)) or backend.is_sparse():
         raise refuse(
             f"the target's {type(layer).__name__} layers ({backend.get_name()})",
             "they keep state that assumes a chain",
             "pick another target",
         )
-    wrapped = _MLA_BACKENDS if isinstance(layer, MLAAttention) else _GQA_BACKENDS
+    wrapped = _MLA_BACKENDS if _is_mla(layer) else _GQA_BACKENDS
     if backend.get_name() not in wrapped:
         known = ", ".join(wrapped[:-1])
         raise refuse(setting, "it has no tree mask", f"set attention_backend to one of {known}")
@@ -82,6 +84,11 @@ def check_layer(layer: nn.Module) -> None:
         )
     if getattr(writer_of(layer), "alibi_slopes", None) is not None:
         raise refuse("ALiBi", "its bias goes by row, not by depth", "pick another target")
+
+
+def _is_mla(layer: nn.Module) -> bool:
+    kind = type(layer)
+    return kind is MLAAttention or f"{kind.__module__}.{kind.__name__}" == _KIMI_LINEAR_MLA
 
 
 @cache

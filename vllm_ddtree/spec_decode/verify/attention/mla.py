@@ -47,12 +47,14 @@ class MLATreeImpl:
     """Mixed in ahead of the stock implementation."""
 
     scale: float
+    num_heads: int
+    kv_b_proj: nn.Module
 
     def tree_shape(
         self, layer: nn.Module, dtype: torch.dtype, block_size: int, max_query_len: int
     ) -> AttentionShape:
         return AttentionShape(
-            num_heads=layer.num_heads,
+            num_heads=self.num_heads,
             num_kv_heads=1,
             head_size=layer.kv_lora_rank + layer.qk_rope_head_dim,
             value_size=layer.kv_lora_rank,
@@ -62,7 +64,7 @@ class MLATreeImpl:
             block_size=block_size,
             max_query_len=max_query_len,
             has_sinks=False,
-            sliding_window=layer.sliding_window,
+            sliding_window=_window(layer),
             soft_cap=None,
         )
 
@@ -85,20 +87,20 @@ class MLATreeImpl:
         scale = self.scale
         if query.element_size() == 1:
             query, scale = (
-                query.to(layer._vllm_config.model_config.dtype),
+                query.to(self.kv_b_proj.params_dtype),
                 scale * layer._q_scale_float,
             )
         kv_scale = layer._k_scale if fp8_dtype(layer) else None
         latents = readable(layer, kv_c_and_k_pe_cache)
         # Zeros, because padded rows are not written and go on into the router.
-        out = query.new_zeros(n, layer.num_heads, layer.kv_lora_rank)
+        out = query.new_zeros(n, self.num_heads, layer.kv_lora_rank)
         paged_attention(
             query,
             latents,
             latents[..., : layer.kv_lora_rank],
             out,
             rows.batch,
-            AttentionParams(scale, layer.sliding_window, k_scale=kv_scale, v_scale=kv_scale),
+            AttentionParams(scale, _window(layer), k_scale=kv_scale, v_scale=kv_scale),
             backend=rows.backend,
         )
         if attn_metadata.num_decode_tokens > n:
@@ -106,3 +108,7 @@ class MLATreeImpl:
             others, _ = stock.forward_mqa(others, kv_c_and_k_pe_cache, rows.rest, layer)
             out = torch.cat([out, others.view(-1, *out.shape[1:])])
         return out, None
+
+
+def _window(layer: nn.Module) -> int | None:
+    return getattr(layer, "sliding_window", None)  # Kimi Linear's layer has no such setting
