@@ -11,7 +11,7 @@ RUNNER = "v1/worker/gpu"
 
 # The host's stand-ins for Triton kernels are checked against the originals in tests/host.
 CONTRACT = {
-    "_custom_ops.py": "rms_norm rotary_embedding",
+    "_custom_ops.py": "rms_norm rotary_embedding topk_softmax topk_sigmoid",
     "config/vllm.py": "__post_init__ get_decode_cudagraph_query_lens",
     "model_executor/custom_op.py": "_forward_method",
     "model_executor/layers/attention/attention.py": "_k_scale _v_scale _q_scale _q_scale_float",
@@ -42,7 +42,8 @@ CONTRACT = {
     f"{RUNNER}/model_runner.py": "_dummy_run _dummy_sampler_run sort_batch_req_ids",
     f"{RUNNER}/pp_utils.py": "PendingRecv queue main_stream",
     f"{RUNNER}/spec_decode/dflash/speculator.py": (
-        "_generate_draft _run_model _num_graph_context_tokens _speculator_name"
+        "_generate_draft _run_model _num_graph_context_tokens _speculator_name "
+        "get_draft_kv_cache_layer_names"
     ),
     f"{RUNNER}/spec_decode/rejection_sampler.py": "_get_logprobs_tensors _iter_request_chunks",
 }
