@@ -69,7 +69,7 @@ def _write(folder, config, auto_class, special_tokens=None):
     return Miniature(target, qwen.write(folder, vocab=VOCAB).drafter, model, tokenizer)
 
 
-def gemma4(folder):
+def gemma4(folder, head_size=32, **changes):
     """The 31B's wide global heads, whose values are their keys, and the E2B's shared KV and
     per-layer embeddings. An image has a token for each square of 12 pixels."""
     text = TEXT | {
@@ -78,15 +78,16 @@ def gemma4(folder):
         "layer_types": ["sliding_attention", "full_attention"] * 2,
         "sliding_window": WINDOW,
         "use_bidirectional_attention": "vision",
-        "head_dim": 32,
+        "head_dim": head_size,
         "num_key_value_heads": 2,
-        "global_head_dim": 64,
+        "global_head_dim": 2 * head_size,
         "num_global_key_value_heads": 1,
         "attention_k_eq_v": True,
         "num_kv_shared_layers": 2,
         "hidden_size_per_layer_input": 8,
         "vocab_size_per_layer_input": VOCAB,
         "final_logit_softcapping": 30.0,
+        **changes,
     }
     sizes = {"patch_size": 4, "pooling_kernel_size": 3}
     vision = sizes | {

@@ -78,6 +78,17 @@ def without_speculation(config: VllmConfig) -> VllmConfig:
     return plain
 
 
+def _target_alone(config: VllmConfig) -> VllmConfig:
+    """A composite back end gives up graphs for a window in any layer, even one of the drafter."""
+    plain = without_speculation(config)
+    layers = config.compilation_config.static_forward_context
+    plain.compilation_config = copy.copy(config.compilation_config)
+    plain.compilation_config.static_forward_context = {
+        name: layer for name, layer in layers.items() if not getattr(layer, "is_draft_layer", False)
+    }
+    return plain
+
+
 class TreeBuilder:
     """Mixed in ahead of the stock metadata builder."""
 
@@ -114,7 +125,7 @@ class TreeBuilder:
     @classmethod
     def get_cudagraph_support(cls, vllm_config: VllmConfig, kv_cache_spec: Any) -> Any:
         stock: Any = super()
-        support = stock.get_cudagraph_support(without_speculation(vllm_config), kv_cache_spec)
+        support = stock.get_cudagraph_support(_target_alone(vllm_config), kv_cache_spec)
         never = AttentionCGSupport.NEVER
         return never if support == never else AttentionCGSupport.UNIFORM_BATCH
 
