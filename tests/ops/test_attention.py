@@ -119,6 +119,7 @@ def test_dtypes(backend, dtype, cache_dtype, shape):
         (7, 1, 96, 96, False),
         (2, 1, 192, 128, False),
         (2, 1, 256, 256, False),
+        (2, 1, 512, 512, False),
         (71, 1, 33, 33, False),
         (4, 1, 56, 40, True),
         (2, 2, 512, 512, True),

@@ -50,5 +50,18 @@ def launch_wide_heads():
     yield from serve(head_size=256, cache_dtype=torch.float8_e5m2)
 
 
+def launch_narrow_values():
+    """MiMo-V2's sliding layers."""
+    yield from serve(num_heads=16, head_size=192, value_size=128, sliding_window=128, sinks=True)
+
+
+def launch_widest_heads():
+    """Gemma 4's global layers."""
+    yield from serve(num_heads=16, head_size=512)
+
+
+launch_widest_heads.allowed_spill = launch_mla.allowed_spill  # the same tile
+
+
 def launch_float32():
     yield from serve(torch.float32, head_size=80, block_size=1)
