@@ -16,6 +16,7 @@ CONTRACT = {
     "model_executor/custom_op.py": "_forward_method",
     "model_executor/layers/attention/attention.py": "_k_scale _v_scale _q_scale _q_scale_float",
     "model_executor/layers/attention/mla_attention.py": "_build_decode _vllm_config",
+    "model_executor/layers/fused_moe/layer.py": "FusedMoEConfig",
     "model_executor/layers/fused_moe/routed_experts.py": "_get_quant_method",
     "model_executor/layers/linear.py": "_gemm_impl",
     "model_executor/models/gemma4_mm.py": (

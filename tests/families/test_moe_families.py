@@ -1,10 +1,10 @@
-"""Qwen3-MoE, gpt-oss and Laguna, in their published formats, against transformers."""
+"""Qwen3-MoE, gpt-oss, Laguna and Nemotron-H's experts, as published, against transformers."""
 
 import pytest
 import torch
 
-from tests.engines import assert_side_branches_accepted, ddtree
-from tests.families import moe
+from tests.engines import Engine, assert_side_branches_accepted, ddtree
+from tests.families import hybrids, moe
 from tests.faults import rigs
 from tests.faults.traffic import Job, run
 from vllm_ddtree._harness.miniatures import qwen
@@ -59,3 +59,17 @@ def test_stock_dflash_gives_them_too(family):
     with rigs.start(pair, dflash, 256, **launch) as engine:
         assert_exact(oracle, run(engine, JOBS, audit=False).answers)
         assert engine.call(num_accepted) > 0
+
+
+def test_experts_without_a_gate_in_a_latent_space(monkeypatch):
+    architecture, config = hybrids.FAMILIES["nemotron-h"]
+    config = config | {"hybrid_override_pattern": "M*E", "routed_scaling_factor": 2.5}
+    config |= {"n_routed_experts": 8, "num_experts_per_tok": 3, "n_group": 1, "topk_group": 1}
+    config |= {"moe_intermediate_size": 48, "moe_shared_expert_intermediate_size": 32}
+    config |= {"moe_latent_size": 32}
+    monkeypatch.setitem(hybrids.FAMILIES, "nemotron-h-moe", (architecture, config))
+    pair = hybrids.miniature("nemotron-h-moe")
+    with Engine(pair.target, ddtree(pair.drafter, rigs.BUDGET)) as engine:
+        answers = engine.generate([job.prompt for job in JOBS], logprobs=0)
+    assert_exact(pair.oracle(), answers)
+    assert_side_branches_accepted(answers)

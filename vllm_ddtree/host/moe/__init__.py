@@ -4,6 +4,7 @@ Importing this package puts our routers and experts under vLLM's MoE layer, whic
 shared expert, the loading and the communication.
 """
 
-from vllm_ddtree.host.moe import methods, mxfp4, routing  # noqa: F401
+from vllm_ddtree.host.moe import config, methods, mxfp4, routing  # noqa: F401
 
+config.register()
 routing.register()
