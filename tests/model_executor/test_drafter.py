@@ -1,5 +1,6 @@
-"""Each family of drafters is held to its own tensors."""
+"""Each family of drafters is held to its own tensors, and read by its own config."""
 
+import json
 import shutil
 from functools import partial
 
@@ -55,3 +56,22 @@ def test_a_whole_drafter_passes_and_any_lost_or_misshapen_tensor_is_named(write,
         if write is fused_qwen3:  # it may store the parts instead
             name = name.replace("qkv_proj", "q_proj").replace("gate_up_proj", "gate_proj")
         assert lost.startswith(f"CheckpointError: the drafter lacks {name}")
+
+
+def test_lagunas_ropes_and_depth_are_read_from_where_it_keeps_them(tmp_path):
+    def findings(pair):
+        from tests.model_executor.building import configure
+        from vllm_ddtree.spec_decode.startup.pairing import inspect_pair
+
+        return {f.subject: f.detail for f in inspect_pair(configure(pair).speculative_config)}
+
+    pair = moe.laguna(tmp_path)
+    config = json.loads((pair.drafter / "config.json").read_text())
+    config["dflash_config"]["num_target_layers"] = 40
+    config["rope_parameters"] = {"rope_type": "default", "rope_theta": 500000.0}
+    (pair.drafter / "config.json").write_text(json.dumps(config))
+    found = in_child(findings, pair)
+    assert found["tapped layers"] == "the drafter was trained on 40 target layers, not on 3"
+    assert found["rope"] == (
+        "default, base 500000.0 in the drafter, default, base 10000.0 in the target"
+    )

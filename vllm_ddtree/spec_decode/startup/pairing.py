@@ -80,7 +80,9 @@ def _taps(spec: "SpeculativeConfig") -> Iterator[Finding]:
     # vLLM counts the embedding as 0, so layer n's output is tap n + 1.
     layers = [tap - 1 for tap in get_eagle3_aux_layers_from_config(spec) or ()]
     num_layers = spec.target_model_config.get_total_num_hidden_layers()
-    trained_on = getattr(spec.draft_model_config.hf_config, "num_target_layers", None)
+    config = spec.draft_model_config.hf_config
+    nested = getattr(config, "dflash_config", None) or {}
+    trained_on = nested.get("num_target_layers", getattr(config, "num_target_layers", None))
     reads = f"the outputs of layers {layers}, counted from 0"
     if not layers:
         detail = "the drafter names no dflash_config.target_layer_ids, so vLLM's defaults are read"
@@ -110,9 +112,12 @@ def _mask_token(spec: "SpeculativeConfig") -> Iterator[Finding]:
 
 def _rope(spec: "SpeculativeConfig") -> Iterator[Finding]:
     """A drafter rotates its own keys, so it need not match. Missing scaling shows only late."""
+    layer_types = getattr(spec.draft_model_config.hf_config, "layer_types", None)
 
     def describe(config: Any) -> tuple[str, str]:
         rope = getattr(config, "rope_parameters", None) or {}
+        # Some models have one for each type of layer.
+        rope = rope.get(layer_types[-1] if layer_types else "full_attention") or rope
         kind = rope.get("rope_type", "default")
         return kind, f"{kind}, base {rope.get('rope_theta', 'unset')}"
 
