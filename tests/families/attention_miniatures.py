@@ -19,6 +19,7 @@ REPLACED = {
     END: "<|media_end|>",
     VIDEO: "<|media_content|>",
 }
+SLIDING, FULL = "sliding_attention", "full_attention"
 VOCAB = 400
 WINDOW = 6
 TEXT = {
@@ -74,8 +75,9 @@ def gemma4(folder, head_size=32, **changes):
     per-layer embeddings. An image has a token for each square of 12 pixels."""
     text = TEXT | {
         "model_type": "gemma4_text",
-        "num_hidden_layers": 4,
-        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_hidden_layers": 5,
+        # A mask over an image reaches the answer only through a later layer with KV of its own.
+        "layer_types": [SLIDING, FULL, SLIDING, SLIDING, FULL],
         "sliding_window": WINDOW,
         "use_bidirectional_attention": "vision",
         "head_dim": head_size,

@@ -42,10 +42,11 @@ def rehearse(folder):
 def test_trees_keep_their_graph_and_an_image_its_mask_under_a_composite(tmp_path):
     trees, mixed, num_drafts = on_gpu(*B200, rehearse, tmp_path)
     assert (trees.drafts, trees.mode) == ([15, 15], "FULL")  # though the drafter has a window
-    assert [given["SOFT_CAP"] for given in target_launches(trees, OUR_KERNELS)] == [SOFT_CAP] * 4
+    assert [given["SOFT_CAP"] for given in target_launches(trees, OUR_KERNELS)] == [SOFT_CAP] * 5
     assert num_drafts == {15}  # or else FlashInfer trusts lengths that count rejected nodes
 
     assert mixed.rows == [16, 16, 3, 12, 100]
-    assert num_rows(target_launches(mixed, OUR_KERNELS)) == 4 * (16 + 16 + 3)
+    assert num_rows(target_launches(mixed, OUR_KERNELS)) == 5 * (16 + 16 + 3)
+    # Only the sliding layers look ahead.
     stock = target_launches(mixed, ("kernel_unified_attention",))
-    assert [given["USE_MM_PREFIX"] for given in stock] == [True, False] * 2  # sliding, global
+    assert [given["USE_MM_PREFIX"] for given in stock] == [True, False, True, True, False]
