@@ -79,11 +79,12 @@ def _gpu_attention(config: "VllmConfig", device: torch.device) -> str:
 
     model, parallel, cache = config.model_config, config.parallel_config, config.cache_config
     head_size = model.get_head_size()
+    value_size = getattr(model.hf_text_config, "v_head_dim", None) or head_size
     shape = AttentionShape(
         num_heads=model.get_num_attention_heads(parallel),
         num_kv_heads=model.get_num_kv_heads(parallel),
         head_size=head_size,
-        value_size=model.hf_text_config.kv_lora_rank if model.use_mla else head_size,
+        value_size=model.hf_text_config.kv_lora_rank if model.use_mla else value_size,
         shared_kv=model.use_mla,
         dtype=model.dtype,
         cache_dtype=FP8_DTYPES.get(cache.cache_dtype, model.dtype),
