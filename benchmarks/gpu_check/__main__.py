@@ -9,6 +9,7 @@ from benchmarks.gpu_check import (
     attention_speed,
     end_to_end,
     environment,
+    recurrent,
     tree_step,
 )
 from benchmarks.gpu_check.report import Report
@@ -17,8 +18,10 @@ from benchmarks.gpu_check.rig import Rig
 SECTIONS = {
     "attention": attention_checks.check,
     "tree": tree_step.check,
+    "recurrent": recurrent.check,
     "end-to-end": end_to_end.check,
     "tree-speed": tree_step.measure,
+    "recurrent-speed": recurrent.measure,
     "attention-speed": attention_speed.measure,  # last, since a peer's fault would end all GPU work
 }
 

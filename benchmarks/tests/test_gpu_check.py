@@ -6,15 +6,24 @@ from unittest import mock
 
 import pytest
 import torch
+import triton.language as tl
 
-from benchmarks.gpu_check import attention_checks, attention_speed, peers, tree_calls
+from benchmarks.gpu_check import attention_checks, attention_speed, peers, recurrent, tree_calls
 from benchmarks.gpu_check.__main__ import SECTIONS, main, run
 from benchmarks.gpu_check.rig import Rig
 from vllm_ddtree._harness.attention_cases import make_case
+from vllm_ddtree._harness.recurrent_cases import recurrence
 from vllm_ddtree.ops.attention import cuda, reference
 from vllm_ddtree.ops.loader import BuildError
+from vllm_ddtree.ops.recurrent import Recurrence, Rule
 
 SMALL_GQA = {"num_heads": 4, "num_kv_heads": 2}
+SMALL_RECURRENT = {
+    "GDN": recurrence(Rule.DELTA, 1, 2, 16, 16),
+    "Mamba2": recurrence(Rule.SSM, 1, 2, 16, 4),
+    "KDA": recurrence(Rule.DELTA, 1, 1, 16, 16, decay_size=16),
+    "convolution": Recurrence(Rule.NONE, 24, 3),
+}
 
 
 class CpuRig(Rig):
@@ -50,8 +59,9 @@ def rig(monkeypatch):
         for name, (requests, options) in attention_checks.CASES.items()
     }
     monkeypatch.setattr(attention_checks, "CASES", shrunk)
+    monkeypatch.setattr(recurrent, "SHAPES", SMALL_RECURRENT)
     # Eager FlexAttention takes the same arguments, and compiling for a CPU takes minutes.
-    monkeypatch.setattr(torch, "compile", lambda function, **options: function)
+    monkeypatch.setattr(torch, "compile", lambda call=None, **_: call or (lambda call: call))
     return CpuRig(
         context=50,
         nodes=(5,),
@@ -75,6 +85,9 @@ def rows_of(output, label):
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_every_section_runs_and_the_peers_agree_with_the_reference(rig, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "xformers.ops", None)
+    kda = "vllm.models.kimi_k3.nvidia.ops.third_party.kda.fused_recurrent"
+    for name in ("exp", "log"):  # bound at import, where the interpreter does not find them
+        monkeypatch.setattr(f"{kda}.{name}", lambda x, name=name: getattr(tl, name)(x))
     assert run(rig, [name for name in SECTIONS if name != "end-to-end"]) == 0
     output = capsys.readouterr().out
     assert "Result: no failures" in output
@@ -86,6 +99,10 @@ def test_every_section_runs_and_the_peers_agree_with_the_reference(rig, capsys, 
     assert "n/a for xformers, GQA 32/8: ModuleNotFoundError" in output
     assert rows_of(output, "compact_kv")[0] == ["5", "ok", "ok"]
     assert rows_of(output, "build + walk + compaction")
+    # So vLLM's own kernels, in the interpreter, read a state and a window as ours do.
+    assert "n/a for vLLM" not in output
+    for layer in SMALL_RECURRENT:
+        assert rows_of(output, layer) == [["5", "ok", "ok"], ["0.5", "0.5 + 0.5"]]
 
 
 @pytest.mark.slow

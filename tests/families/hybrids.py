@@ -136,7 +136,7 @@ def _fill(model):
             name = name.replace(own, usual)
         parameters[name] = parameter
     shapes = [(name, parameter.shape) for name, parameter in parameters.items()]
-    for name, tensor in random_tensors(shapes, seed=2).items():
+    for name, tensor in random_tensors(shapes, seed=4).items():
         parameter = parameters[name]
         if name.endswith("A_log"):
             tensor = torch.linspace(-3, 0, tensor.numel()).view_as(tensor)

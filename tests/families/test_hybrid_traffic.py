@@ -44,7 +44,7 @@ def plain(pair):
 def tight(pair, request):
     """It has room for two long requests, and a step for three trees."""
     settings = {"max_model_len": MAX_MODEL_LEN, "max_num_seqs": 5, "max_num_batched_tokens": 56}
-    settings |= {"async_scheduling": request.param == "async", "num_pages": 22}
+    settings |= {"async_scheduling": request.param == "async", "num_pages": 19}
     # As it is by default, the cache keeps only an answer's last state.
     settings |= {"prefix_cache_retention_interval": None} if request.param == "sync" else {}
     with rigs.start(pair, ddtree(pair.drafter, BUDGET), **settings, **TEXT_ONLY) as engine:
@@ -137,7 +137,7 @@ def test_adaptive_widths_go_down_to_none_and_back(family, block):
 
 
 def test_trees_are_cut_to_fit_the_records(pair, plain):
-    """First by the scheduler, and then by the runner when a step goes round the scheduler's table."""
+    """By the scheduler, or by the runner if a step goes round the scheduler's table."""
     jobs = [Job(prompt, {"max_tokens": 12}) for prompt in qwen.prompts([4] * 20)]
     expected = answers_of(plain, jobs)
     settings = {"num_pages": 2048, "max_num_seqs": 20, **TEXT_ONLY}
@@ -195,7 +195,7 @@ def test_in_bf16_each_token_is_the_best_or_a_near_tie(pair):
         ("qwen3.5", "tensor_parallel_size"),
         ("nemotron-h", "tensor_parallel_size"),
         ("kimi-linear", "tensor_parallel_size"),
-        ("qwen3.5", "pipeline_parallel_size"),
+        ("lfm3", "pipeline_parallel_size"),
     ],
 )
 def test_two_ranks_get_trees_and_two_stages_a_chain(family, layout):

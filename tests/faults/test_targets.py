@@ -121,37 +121,9 @@ def invent_weights():
     stock, DefaultModelLoader.load_weights = DefaultModelLoader.load_weights, load_weights
 
 
-def let_the_interpreter_convolve():
-    """This kernel's grid function alters the arguments, which only Triton's interpreter minds."""
-    from vllm.model_executor.layers.mamba.ops import causal_conv1d
-
-    class Kernel:
-        def __getitem__(self, grid):
-            return stock[lambda arguments: grid(dict(arguments))]
-
-    if not torch.cuda.is_available():
-        stock = causal_conv1d._causal_conv1d_fwd_kernel
-        causal_conv1d._causal_conv1d_fwd_kernel = Kernel()
-
-
 ROPE = {"rope_type": "default", "rope_theta": 10000.0}
 # The changes to the miniature's config, to the engine's settings, and the reason in the notice.
 CHAIN_TARGETS = {
-    "hybrid": (
-        {
-            "architectures": ["Lfm3ForCausalLM"],
-            "model_type": "lfm3",
-            "layer_types": ["full_attention", "conv", "full_attention"],
-            "rope_parameters": {"full_attention": ROPE},
-            "conv_L_cache": 3,
-            "use_sandwich_norm": False,
-            "use_attention_gate": False,
-            "bos_token_id": None,
-            "pad_token_id": None,
-        },
-        {"enable_prefix_caching": False},
-        "its recurrent layers",
-    ),
     "chunked": (
         {
             "architectures": ["Llama4ForCausalLM"],
@@ -187,7 +159,6 @@ def test_a_target_that_goes_by_row_gets_an_exact_chain_and_one_notice(kind, tmp_
         for stream in (1, 2):
             os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
         invent_weights()
-        let_the_interpreter_convolve()
 
     greedy = {"max_tokens": 5 if kind == "alibi" else 16}  # its attention runs in the interpreter
     params = [greedy, greedy | {"temperature": 1.0, "seed": 1}]

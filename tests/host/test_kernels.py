@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.engines import Engine, generate, runner_of
+from tests.families import hybrids
 from vllm_ddtree._harness.miniatures import qwen
 
 pytestmark = pytest.mark.slow
@@ -21,11 +22,13 @@ def compare_launches(llm, prompts, params):
 
     tables = runner_of(llm).block_tables
     by_address = [*(table.gpu for table in tables.block_tables), *tables.input_block_tables]
+    for layer in runner_of(llm).compilation_config.static_forward_context.values():
+        by_address += layer.kv_cache if isinstance(getattr(layer, "kv_cache", None), tuple) else ()
     names = {id(stand_in): name for name, stand_in in kernels.stand_ins().items()}
     launch_natively, changes = kernels.NativeKernel.__getitem__, Counter()
 
     def launch_both(kernel, grid, *args, **kwargs):
-        name = names[id(kernel)].removeprefix("vllm.v1.worker.gpu.")
+        name = names[id(kernel)]
         tensors = [
             a for a in (*args, *by_address) if torch.is_tensor(a) and a.dtype != torch.uint64
         ]
@@ -77,4 +80,13 @@ def test_every_stand_in_does_what_vllms_kernel_does():
     with Engine(qwen.miniature().target, ngram, **sizes) as engine:
         params = [{"max_tokens": 6, "allowed_token_ids": [5, 6, 7]}, {"max_tokens": 3}]
         more, _ = engine.call(compare_launches, [REPEATING * 3, [1, 2]], params)
+
+    pair = hybrids.miniature("qwen3.5")
+    sizes |= {"block_size": 16, "language_model_only": True}
+    for layout in ("SD", "DS"):
+        with Engine(
+            pair.target, dflash, env={"VLLM_SSM_CONV_STATE_LAYOUT": layout}, **sizes
+        ) as engine:
+            prompts = qwen.prompts([11, 29])
+            more += engine.call(compare_launches, prompts, {"max_tokens": 10})[0]
     assert set(changes + more) == names

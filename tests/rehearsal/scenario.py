@@ -28,7 +28,8 @@ class Day:
     trusts_host_lengths: bool = False
 
 
-def live(core):
+def live(core, evening=None):
+    """`evening(core, day)` replaces the crowds with every kind of sampling."""
     runner = core.runner
     layers = list(runner.tree_layers().values())
     cache = runner.extensible_kv_cache
@@ -39,7 +40,7 @@ def live(core):
     ledger.peak = resting = ledger.allocated
 
     _vary_shapes(core, day)
-    _vary_sampling(core, day)
+    (evening or _vary_sampling)(core, day)
 
     day.peak_bytes = ledger.peak - resting
     day.late_compiles, day.waits = ledger.compiled, ledger.waits

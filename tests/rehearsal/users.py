@@ -58,6 +58,42 @@ def qwen(folder, layers=36, method="ddtree", budget=31, options=None, **argument
     )
 
 
+def qwen3_5(folder, budget=15, **arguments):
+    """Qwen3.5-27B's first four layers, with z-lab's launch line and one layer of its drafter."""
+    from vllm import AsyncEngineArgs
+
+    sizes = {"vocab_size": 248320, "hidden_size": 5120, "intermediate_size": 17408}
+    rope = {"mrope_interleaved": True, "mrope_section": [11, 11, 10], "rope_theta": 10000000}
+    text = sizes | {
+        "layer_types": ["linear_attention"] * 3 + ["full_attention"],
+        "num_hidden_layers": 4,
+        "num_attention_heads": 24,
+        "linear_num_value_heads": 48,
+        "mamba_ssm_dtype": "float32",
+        "max_position_embeddings": 262144,
+        "rope_parameters": rope | {"rope_type": "default", "partial_rotary_factor": 0.25},
+    }
+    target = {"architectures": ["Qwen3_5ForConditionalGeneration"], "model_type": "qwen3_5"}
+    target |= {"dtype": "bfloat16", "text_config": text}
+    drafter = QWEN3_8B | sizes | {"rope_theta": 10000000, "max_position_embeddings": 262144}
+    drafter |= {
+        "architectures": ["DFlashDraftModel"],
+        "num_hidden_layers": 1,
+        "num_target_layers": 4,
+        "block_size": 16,
+        "dflash_config": {"mask_token_id": 248070, "target_layer_ids": [0, 1, 2]},
+    }
+    folder = Path(tempfile.mkdtemp(dir=folder))
+    for name, config in (("target", target), ("drafter", drafter)):
+        (folder / name).mkdir()
+        (folder / name / "config.json").write_text(json.dumps(config))
+    spec = {"method": "ddtree", "model": str(folder / "drafter"), "num_speculative_tokens": budget}
+    arguments |= {"attention_backend": "FLASH_ATTN", "max_num_batched_tokens": 32768}
+    # The vision tower needs a processor's files.
+    arguments |= {"skip_tokenizer_init": True, "language_model_only": True}
+    return AsyncEngineArgs(str(folder / "target"), speculative_config=spec, **arguments)
+
+
 def kimi_recipe(folder, name, layers=None):
     """Engine arguments as vLLM's parser reads them from a recipe."""
     from vllm import AsyncEngineArgs

@@ -117,7 +117,9 @@ def _replace_flashinfer():
 
 
 def _replace_cute():
-    """FlashAttention 4 is compiled at first use. Small products have other kernels."""
+    """FlashAttention 4 and FlashInfer's delta rule are compiled at first use. Small products have
+    other kernels."""
+    from flashinfer import gdn_prefill
     from vllm.model_executor.kernels.linear.cute_dsl import _ll_router_common, skinny_gemm
 
     def forward(q, k, v, out=None, **others):
@@ -125,6 +127,11 @@ def _replace_cute():
             ledger.launch("flash_attention_4", {"q": q, "k": k, "v": v, "out": out} | others)
             return (*_flash_attention(SimpleNamespace(q=q, v=v, out=out)), None, None, None)
 
+    def delta_rule(v, initial_state, output, **others):
+        ledger.launch("flashinfer.delta_rule", {"v": v} | others)
+        return torch.empty_like(v) if output is None else output, torch.empty_like(initial_state)
+
+    gdn_prefill.chunk_gated_delta_rule = delta_rule
     _ll_router_common._cutedsl_available = skinny_gemm._cutedsl_available = False
     sys.modules["vllm.vllm_flash_attn.cute.interface"] = SimpleNamespace(
         _flash_attn_fwd=forward,

@@ -112,8 +112,9 @@ class TreeStateBuilder:
         starts = common.query_start_loc_cpu.numpy()
         num_tokens, rest = int(starts[num_trees]), None
         if num_tokens < starts[common.num_reqs]:
-            if getattr(self, "mamba_aligned_state_indices", None) is not None:
-                self.mamba_aligned_state_indices = self.mamba_aligned_state_indices[num_trees:]
+            if (blocks := getattr(self, "mamba_aligned_state_indices", None)) is not None:
+                # A copy, since Mamba2's builder moves these to the front of the same buffer.
+                self.mamba_aligned_state_indices = blocks[num_trees:].clone()
             rest = self._stock.build(0, skip_requests(common, num_trees, num_tokens))
         batch = StateBatch(
             common.block_table_tensor,
