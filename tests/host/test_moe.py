@@ -73,12 +73,16 @@ def test_tokens_get_their_local_experts_and_padding_gets_none(moe, local, weighs
 
 
 @pytest.mark.parametrize("backend", ["cpp", "torch"])
-@pytest.mark.parametrize(
-    ("dtype", "weight_dtype"),
-    [(torch.bfloat16, None), (torch.float16, None), (torch.float32, torch.bfloat16)],
-)
-def test_narrow_types_lose_only_their_rounding(moe, dtype, weight_dtype, backend):
-    routes, tensors = random_layer(29, dtype, weight_dtype)
+def test_bf16_weights_in_an_fp32_model_lose_nothing(moe, backend):
+    routes, narrow = random_layer(29, torch.float32, torch.bfloat16)
+    wide = [tensor.float() for tensor in narrow]
+    assert torch.equal(*(build(moe, tensors, backend)(*routes, None) for tensors in (narrow, wide)))
+
+
+@pytest.mark.parametrize("backend", ["cpp", "torch"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_narrow_types_lose_only_their_rounding(moe, dtype, backend):
+    routes, tensors = random_layer(29, dtype)
     out, expected = build(moe, tensors, backend)(*routes, None), by_definition(routes, tensors)
     assert out.dtype == dtype
     tolerance = 4 * torch.finfo(dtype).eps * expected.abs().max()

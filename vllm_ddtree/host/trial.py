@@ -67,7 +67,7 @@ def _affords_steps(worker: Worker, num_tokens: int) -> bool:
 
 def _missing_op(error: Exception) -> str | None:
     if isinstance(error, AttributeError) and type(error.obj).__name__ == "_OpNamespace":
-        return f"it needs vLLM's CUDA op {error.obj.name}.{error.name}"
+        return f"it needs vLLM's CUDA op {vars(error.obj)['name']}.{error.name}"
     return None
 
 

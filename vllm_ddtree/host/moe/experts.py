@@ -36,7 +36,7 @@ class Experts:
         """The weighted sum of each token's local experts."""
         if len(x) > _CHUNK_TOKENS:
             parts = (tensor.split(_CHUNK_TOKENS) for tensor in (x, topk_weights, topk_ids))
-            return torch.cat([self(*part, expert_map) for part in zip(*parts, strict=True)])
+            return torch.cat([self(a, b, c, expert_map) for a, b, c in zip(*parts, strict=True)])
         ids, weights = topk_ids.flatten(), topk_weights[..., None]
         if expert_map is not None:
             ids = torch.where(ids >= 0, expert_map[ids], -1)
@@ -61,7 +61,8 @@ def _multiply(x: torch.Tensor, ids: torch.Tensor, projection: Projection) -> tor
 
 
 def _multiply_natively(x: torch.Tensor, ids: torch.Tensor, projection: Projection) -> torch.Tensor:
-    weights, biases = (tensor if tensor is None else tensor.contiguous() for tensor in projection)
+    weights = projection.weights.contiguous()
+    biases = None if projection.biases is None else projection.biases.contiguous()
     num_experts, num_outputs, num_inputs = weights.shape
     if x.shape[1] != num_inputs:
         raise ValueError(f"the input has {x.shape[1]} features, but the experts have {num_inputs}")
