@@ -197,7 +197,7 @@ def test_another_release_of_vllm_gets_a_notice_and_no_ddtree():
 def check_changed_target(llm, change):
     """Has the tree runner's checks look at copies of a real target's parts, one of them changed."""
     from vllm_ddtree.spec_decode.startup.support import check_model_state
-    from vllm_ddtree.spec_decode.verify.attention import wrap_layers
+    from vllm_ddtree.spec_decode.verify.attention import check_layer
 
     runner = runner_of(llm)
     layer = copy.copy(next(iter(runner.compilation_config.static_forward_context.values())))
@@ -206,7 +206,7 @@ def check_changed_target(llm, change):
     if change is not None:
         setattr(*change(layer, state))
     check_model_state(state)
-    wrap_layers([layer], torch.zeros(1, 1), "auto")
+    check_layer(layer)
 
 
 def back_end(**methods):
