@@ -40,46 +40,62 @@ struct Prefetch {
   }
 };
 
+// One token on one tile: to = from * decay + update * key. Returns the rows' products with the
+// query, if they are wanted. kVectors is the unit's `key_vectors`, or 0 if that is not a constant.
+template <Int kVectors, bool kOutput>
+Floats step_tile(const Unit& unit, Int t, Floats update, const float* from, float* to,
+                 Prefetch& shared) {
+  const Int size = (kVectors ? kVectors : unit.key_vectors) * kLanes, step = unit.decay_step();
+  const Floats *query = unit.query(t), *key = unit.key(t), *decay = unit.decay(t);
+  const Int num_lines = ceil_div(kLanes, 2 * unit.num_tokens);
+  Prefetch prefetch = shared;
+  if (unit.layer.rule == kDelta) {
+    Floats sums[kLanes] = {};
+    for (Int i = 0; i < size / kLanes; ++i) {
+      const Floats k = key[i] * decay[i * step];
+      prefetch.lines(num_lines);
+      UNROLL for (Int r = 0; r < kLanes; ++r) {
+        sums[r] += read<Floats>(from + r * size + i * kLanes) * k;
+      }
+    }
+    update -= sum_each(sums);
+  }
+  float by_row[kLanes];
+  write(by_row, update * unit.strength(t));
+  Floats sums[kLanes] = {};
+  for (Int i = 0; i < size / kLanes; ++i) {
+    const Floats q = query[i], k = key[i], d = decay[i * step];
+    prefetch.lines(num_lines);
+    UNROLL for (Int r = 0; r < kLanes; ++r) {
+      const Floats x = read<Floats>(from + r * size + i * kLanes) * d + by_row[r] * k;
+      write(to + r * size + i * kLanes, x);
+      if (kOutput) sums[r] += x * q;
+    }
+  }
+  shared = prefetch;
+  return kOutput ? sum_each(sums) : Floats{};
+}
+
+constexpr Int kUsualVectors = 128 / kLanes;  // every published model has keys of 128
+
 // The plain recurrence. The state after token t goes to `targets[t]`, unless that is 0.
-void scan(Unit& unit, Int source, const std::vector<Int>& targets, Rows out) {
-  const Int size = unit.key_vectors, step = unit.decay_step();
+template <bool kOutput>
+void scan(Unit& unit, Int source, const std::vector<Int>& targets, Rows out = {}) {
+  const auto step = unit.key_vectors == kUsualVectors ? step_tile<kUsualVectors, kOutput>
+                                                      : step_tile<0, kOutput>;
   for (Int head = 0; head < unit.num_heads; ++head) {
     unit.gate(head);
     for (Int tile = 0; tile < unit.value_vectors; ++tile) {
-      Floats* state = unit.load_tile(source, head, tile);
+      const float* state = unit.load_tile(source, head, tile);
+      float* staged = unit.staged_tile();
       Prefetch prefetch(unit, source, head, tile);
-      const Int num_lines = ceil_div(kLanes, 2 * unit.num_tokens);
       for (Int t = 0; t < unit.num_tokens; ++t) {
-        const Floats *query = unit.query(t), *key = unit.key(t), *decay = unit.decay(t);
-        Floats update = unit.value(t, head)[tile];
-        if (unit.layer.rule == kDelta) {
-          Floats sums[kLanes] = {};
-          for (Int i = 0; i < size; ++i) {
-            const Floats k = key[i] * decay[i * step];
-            prefetch.lines(num_lines);
-            UNROLL for (Int r = 0; r < kLanes; ++r) sums[r] += state[r * size + i] * k;
-          }
-          update -= sum_each(sums);
-        }
-        float by_row[kLanes];
-        write(by_row, update * unit.strength(t));
-        Floats sums[kLanes] = {};
-        for (Int i = 0; i < size; ++i) {
-          const Floats q = query[i], k = key[i], d = decay[i * step];
-          Floats* column = state + i;
-          prefetch.lines(num_lines);
-          if (out.data) {
-            UNROLL for (Int r = 0; r < kLanes; ++r) {
-              sums[r] += (column[r * size] = column[r * size] * d + by_row[r] * k) * q;
-            }
-          } else {
-            UNROLL for (Int r = 0; r < kLanes; ++r) {
-              column[r * size] = column[r * size] * d + by_row[r] * k;
-            }
-          }
-        }
-        if (out.data) unit.store_output(out, t, head, tile, sum_each(sums));
-        if (targets[t]) unit.store_tile(state, targets[t], head, tile);
+        const bool is_direct = targets[t] && unit.is_direct(tile);
+        float* next = is_direct ? unit.tile_in(targets[t], head, tile).floats() : staged;
+        const Floats output = step(unit, t, unit.value(t, head)[tile], state, next, prefetch);
+        state = next;
+        if (kOutput) unit.store_output(out, t, head, tile, output);
+        if (targets[t] && !is_direct) unit.store_staged_tile(targets[t], head, tile);
       }
     }
   }
@@ -87,17 +103,18 @@ void scan(Unit& unit, Int source, const std::vector<Int>& targets, Rows out) {
 
 // products[c * stride] = a tile's rows times probe c, for the kGroups * kLanes probes that
 // `by_channel` holds: [group][key channel].
-template <Int kGroups>
-void multiply(const Floats* tile, Int key_vectors, const Floats* by_channel, Prefetch& prefetch,
+template <Int kVectors, Int kGroups>
+void multiply(const float* tile, Int key_vectors, const Floats* by_channel, Prefetch& shared,
               Floats* products, Int stride) {
   constexpr Int kRows = kLanes / kGroups;
-  const Int size = key_vectors * kLanes;
+  const Int size = (kVectors ? kVectors : key_vectors) * kLanes;
+  Prefetch prefetch = shared;
   Floats by_row[kGroups][kLanes];
   for (Int first = 0; first < kLanes; first += kRows) {
-    const float* rows = reinterpret_cast<const float*>(tile) + first * size;
+    const float* rows = tile + first * size;
     Floats sums[kGroups][kRows] = {};
     for (Int i = 0; i < size; ++i) {
-      prefetch.lines(1);
+      if (i % 2 == 0) prefetch.lines(1);
       UNROLL for (Int r = 0; r < kRows; ++r) {
         UNROLL for (Int g = 0; g < kGroups; ++g) {
           sums[g][r] += rows[r * size + i] * by_channel[g * size + i];
@@ -108,6 +125,7 @@ void multiply(const Floats* tile, Int key_vectors, const Floats* by_channel, Pre
       UNROLL for (Int r = 0; r < kRows; ++r) by_row[g][first + r] = sums[g][r];
     }
   }
+  shared = prefetch;
   for (Int g = 0; g < kGroups; ++g) {
     transpose(by_row[g]);
     for (Int c = 0; c < kLanes; ++c) products[(g * kLanes + c) * stride] = by_row[g][c];
@@ -115,68 +133,92 @@ void multiply(const Floats* tile, Int key_vectors, const Floats* by_channel, Pre
 }
 
 // A node's state is the stored one, decayed, plus one outer product for each ancestor. So its query
-// and its key are carried up to the root as probes, which then meet the stored state all at once.
+// and its key meet each ancestor's key, and then, as probes, the stored state.
+//
+// Decays by channel go into the probes as they are carried up. One decay a head is only a factor,
+// so the heads of a unit then share their probes.
+struct Probes {
+  Int num_groups;
+  Floats* by_channel;                          // the queries, and then the keys
+  std::vector<std::pair<float, float>> pairs;  // each node's, from itself up to the root
+
+  void make(const Unit& unit, const std::vector<Int>& parents) {
+    const Int n = unit.num_tokens, keys = unit.key_vectors;
+    num_groups = ceil_div(unit.layer.rule == kDelta ? 2 * n : n, kLanes);
+    Floats* probes = scratch<6>((2 * n + kLanes) * keys);
+    std::fill(probes + 2 * n * keys, probes + (2 * n + kLanes) * keys, Floats{});
+    pairs.clear();
+    for (Int t = 0; t < n; ++t) {
+      Floats *query = probes + t * keys, *key = probes + (n + t) * keys;
+      std::copy_n(unit.query(t), keys, query), std::copy_n(unit.key(t), keys, key);
+      for (Int at = t; at >= 0; at = parents[at]) {
+        Floats q = {}, k = {};
+        const Floats *other = unit.key(at), *decay = unit.decay(at);
+        for (Int i = 0; i < keys; ++i) q += query[i] * other[i], k += key[i] * other[i];
+        for (Int i = 0, end = unit.decay_step() * keys; i < end; ++i) {
+          query[i] *= decay[i], key[i] *= decay[i];
+        }
+        const Floats sums = sum_both(q, k);
+        pairs.emplace_back(sums[0], sums[1]);
+      }
+    }
+    by_channel = scratch<7>(num_groups * keys * kLanes);
+    for (Int group = 0; group < num_groups; ++group) {
+      for (Int i = 0; i < keys; ++i) {
+        Floats square[kLanes];
+        UNROLL for (Int c = 0; c < kLanes; ++c) square[c] = probes[(group * kLanes + c) * keys + i];
+        transpose(square);
+        std::copy_n(square, kLanes, by_channel + (group * keys + i) * kLanes);
+      }
+    }
+  }
+};
+
 void score(Unit& unit, Int head, Int block, const std::vector<Int>& parents, Rows out) {
   const Int n = unit.num_tokens, keys = unit.key_vectors, values = unit.value_vectors;
-  const bool is_delta = unit.layer.rule == kDelta;
-  const Int step = unit.decay_step(), num_groups = ceil_div(n * (1 + is_delta), kLanes);
+  static thread_local Probes kept;
+  Probes& probes = kept;
   unit.gate(head);
+  if (head == 0 || unit.decay_step()) probes.make(unit, parents);
 
-  // The queries, then the keys. Without the delta rule the keys go unused.
-  Floats* probes = scratch<6>((2 * n + kLanes) * keys);
-  std::fill(probes + 2 * n * keys, probes + (2 * n + kLanes) * keys, Floats{});
-  static thread_local std::vector<std::pair<float, float>> pairs;
-  pairs.clear();
-  for (Int t = 0; t < n; ++t) {
-    Floats *query = probes + t * keys, *key = probes + (n + t) * keys;
-    const Floats *from_query = unit.query(t), *from_key = unit.key(t);
-    for (Int at = t; at >= 0; at = parents[at], from_query = query, from_key = key) {
-      Floats q = {}, k = {};
-      const Floats *other = unit.key(at), *decay = unit.decay(at);
-      for (Int i = 0; i < keys; ++i) {
-        q += from_query[i] * other[i], k += from_key[i] * other[i];
-        query[i] = from_query[i] * decay[i * step], key[i] = from_key[i] * decay[i * step];
-      }
-      const Floats sums = sum_both(q, k);
-      pairs.emplace_back(sums[0], sums[1]);
-    }
-  }
-
-  Floats* by_channel = scratch<7>(num_groups * keys * kLanes);
-  for (Int group = 0; group < num_groups; ++group) {
-    for (Int i = 0; i < keys; ++i) {
-      Floats square[kLanes];
-      UNROLL for (Int c = 0; c < kLanes; ++c) square[c] = probes[(group * kLanes + c) * keys + i];
-      transpose(square);
-      std::copy(square, square + kLanes, by_channel + (group * keys + i) * kLanes);
-    }
-  }
+  const auto one_group = keys == kUsualVectors ? multiply<kUsualVectors, 1> : multiply<0, 1>;
+  const auto two_groups = keys == kUsualVectors ? multiply<kUsualVectors, 2> : multiply<0, 2>;
   Floats* products = scratch<8>((2 * n + kLanes) * values);
   for (Int tile = 0; tile < values; ++tile) {
-    const Floats* state = unit.load_tile(block, head, tile);
+    const float* state = unit.load_tile(block, head, tile);
     Prefetch prefetch(unit, block, head, tile);
-    for (Int group = 0; group < num_groups; group += 2) {
-      (group + 1 < num_groups ? multiply<2> : multiply<1>)(
-          state, keys, by_channel + group * keys * kLanes, prefetch,
+    for (Int group = 0; group < probes.num_groups; group += 2) {
+      (group + 1 < probes.num_groups ? two_groups : one_group)(
+          state, keys, probes.by_channel + group * keys * kLanes, prefetch,
           products + group * kLanes * values + tile, values);
     }
   }
 
   // Parents come first, so this is forward substitution. An update replaces its key's product.
-  auto pair = pairs.begin();
+  struct Ancestor {
+    const Floats* update;
+    float read, recall;
+  };
+  std::vector<Ancestor> ancestors;
+  const auto factor = [&](Int t) { return unit.decay_step() ? 1.f : (*unit.decay(t))[0]; };
+  const bool is_delta = unit.layer.rule == kDelta;
+  auto pair = probes.pairs.begin();
   for (Int t = 0; t < n; ++t) {
-    Floats *output = products + t * values, *update = products + (n + t) * values;
-    const float own = pair++->first;
-    for (Int at = parents[t]; at >= 0; at = parents[at], ++pair) {
-      const Floats* earlier = products + (n + at) * values;
-      for (Int i = 0; i < values; ++i) {
-        output[i] += pair->first * earlier[i];
-        if (is_delta) update[i] += pair->second * earlier[i];
-      }
+    const float own = pair++->first, strength = unit.strength(t);
+    float decay = factor(t);
+    ancestors.clear();
+    for (Int at = parents[t]; at >= 0; decay *= factor(at), at = parents[at], ++pair) {
+      const auto [read, recall] = *pair;
+      ancestors.push_back({products + (n + at) * values, decay * read, decay * recall});
     }
     for (Int i = 0; i < values; ++i) {
-      update[i] = unit.strength(t) * (unit.value(t, head)[i] - (is_delta ? update[i] : Floats{}));
-      unit.store_output(out, t, head, i, output[i] + own * update[i]);
+      Floats& update = products[(n + t) * values + i];
+      Floats output = decay * products[t * values + i], known = decay * update;
+      for (const Ancestor& one : ancestors) {
+        output += one.read * one.update[i], known += one.recall * one.update[i];
+      }
+      update = strength * (unit.value(t, head)[i] - (is_delta ? known : Floats{}));
+      unit.store_output(out, t, head, i, output + own * update);
     }
   }
 }
@@ -267,7 +309,7 @@ extern "C" void commit(const Commit& a) {
     const Inputs inputs = in_record(layer, record);
     Unit unit(layer, inputs, task % num_units, path, nullptr,
               layer.windows + source * layer.window_block);
-    scan(unit, source, targets, {});
+    scan<false>(unit, source, targets);
     for (size_t t = 0; t < path.size(); ++t) {
       if (targets[t]) unit.store_window(targets[t], t);
     }
@@ -293,9 +335,10 @@ extern "C" void advance(const Advance& a) {
 
     std::vector<Int> targets(rows.size());
     for (Int t = has_drafts ? 0 : last; t <= last; ++t) targets[t] = blocks[has_drafts ? t : 0];
-    const Tensor window = layer.windows + (blocks[0] * layer.window_block + offset * layer.window_row);
+    const Tensor window =
+        layer.windows + (blocks[0] * layer.window_block + offset * layer.window_row);
     Unit unit(layer, a.inputs, task % num_units, rows, nullptr, is_fresh ? Tensor{} : window);
-    scan(unit, is_fresh ? -1 : blocks[offset], targets, a.out);
+    scan<true>(unit, is_fresh ? -1 : blocks[offset], targets, a.out);
     if (!layer.rule) unit.store_convolved(a.out);
     if (blocks[0]) unit.store_window(blocks[0], has_drafts ? 0 : last, has_drafts ? last : 0);
   }

@@ -111,11 +111,13 @@ class Unit {
   // Each token's decay and the strength of its update, for one of this unit's value heads.
   void gate(Int head) {
     head += first_head;
-    const float given = layer.rate.value(head), rate = layer.rule == kSsm ? -given : std::exp(given);
+    const float given = layer.rate.value(head);
+    const float rate = layer.rule == kSsm ? -given : std::exp(given);
     const auto decay_of = [&](Floats x) {
       const float floor = layer.decay_floor;
       return exp_below_zero(floor ? floor * sigmoid(rate * x) : -rate * softplus(x));
     };
+    skip = layer.skip ? layer.skip.value(head) : 0;
     decays = scratch<3>(num_tokens * key_vectors);
     strengths = scratch<4>(ceil_div(num_tokens, kLanes));
     const Int size = layer.decay_size, first = head * size;
@@ -146,38 +148,47 @@ class Unit {
     return layer.states + (block * layer.state_block + row * layer.key_size);
   }
   Int tile_rows(Int tile) const { return std::min(kLanes, layer.value_size - tile * kLanes); }
+  // Whether the cache holds this tile just as `staged_tile` would.
+  bool is_direct(Int tile) const {
+    return layer.states.dtype == kFp32 && layer.key_size % kLanes == 0 && tile_rows(tile) == kLanes;
+  }
+  float* staged_tile() const { return reinterpret_cast<float*>(scratch<5>(kLanes * key_vectors)); }
   // Block -1 is all zeros.
-  Floats* load_tile(Int block, Int head, Int tile) const {
-    Floats* to = scratch<5>(kLanes * key_vectors);
-    const Int count = block < 0 ? 0 : tile_rows(tile), size = layer.key_size;
+  const float* load_tile(Int block, Int head, Int tile) const {
     const Tensor from = tile_in(block, head, tile);
+    if (block >= 0 && is_direct(tile)) return from.floats();
+    Floats* to = reinterpret_cast<Floats*>(staged_tile());
+    const Int count = block < 0 ? 0 : tile_rows(tile), size = layer.key_size, vectors = key_vectors;
     for (Int row = 0; row < count; ++row) {
-      for (Int i = 0; i < key_vectors; ++i) {
-        to[row * key_vectors + i] = from.load(row * size + i * kLanes, size - i * kLanes);
+      for (Int i = 0; i < vectors; ++i) {
+        to[row * vectors + i] = from.load(row * size + i * kLanes, size - i * kLanes);
       }
     }
-    std::fill(to + count * key_vectors, to + kLanes * key_vectors, Floats{});
-    return to;
+    std::fill(to + count * vectors, to + kLanes * vectors, Floats{});
+    return reinterpret_cast<float*>(to);
   }
-  void store_tile(const Floats* from, Int block, Int head, Int tile) const {
+  void store_staged_tile(Int block, Int head, Int tile) const {
+    const Floats* from = reinterpret_cast<Floats*>(staged_tile());
     const Tensor to = tile_in(block, head, tile);
-    for (Int row = 0, size = layer.key_size; row < tile_rows(tile); ++row) {
-      for (Int i = 0; i < key_vectors; ++i) {
-        to.store(row * size + i * kLanes, from[row * key_vectors + i], size - i * kLanes);
+    const Int count = tile_rows(tile), size = layer.key_size, vectors = key_vectors;
+    for (Int row = 0; row < count; ++row) {
+      for (Int i = 0; i < vectors; ++i) {
+        to.store(row * size + i * kLanes, from[row * vectors + i], size - i * kLanes);
       }
     }
   }
 
-  // One vector of a head's output, to which this adds Mamba2's skip term.
+  // After `gate`. One vector of the head's output, to which this adds Mamba2's skip term.
   void store_output(Rows out, Int t, Int head, Int tile, Floats x) const {
-    if (layer.skip) x += layer.skip.value(first_head + head) * value(t, head)[tile];
+    x += skip * value(t, head)[tile];
     const Int first = (first_head + head) * layer.value_size + tile * kLanes;
     out[rows[t]].store(first, x, tile_rows(tile));
   }
   // For a layer without heads.
   void store_convolved(Rows out) const {
     for (Int t = 0; t < num_tokens; ++t) {
-      for (Int p = 0; p < width; ++p) out[rows[t]].store(pieces[p].first, query(t)[p], pieces[p].size);
+      const Tensor to = out[rows[t]];
+      for (Int p = 0; p < width; ++p) to.store(pieces[p].first, query(t)[p], pieces[p].size);
     }
   }
 
@@ -258,7 +269,9 @@ class Unit {
   void normalise() {
     for (Int t = 0; t < num_tokens; ++t) {
       Floats q = {}, k = {};
-      for (Int i = 0; i < key_vectors; ++i) q += query(t)[i] * query(t)[i], k += key(t)[i] * key(t)[i];
+      for (Int i = 0; i < key_vectors; ++i) {
+        q += query(t)[i] * query(t)[i], k += key(t)[i] * key(t)[i];
+      }
       const Floats squares = sum_both(q, k) + 1e-6f;
       const float q_scale = 1 / std::sqrt(squares[0] * layer.key_size);
       const float k_scale = 1 / std::sqrt(squares[1]);
@@ -273,4 +286,5 @@ class Unit {
   Int width;
   Floats *seen, *mixed;  // by row: the window and the tokens; the tokens after the convolution
   Floats *decays, *strengths;
+  float skip;
 };

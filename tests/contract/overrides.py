@@ -11,11 +11,14 @@ from importlib import import_module
 
 PACKAGES = ("vllm_ddtree.spec_decode", "vllm_ddtree.host", "vllm_ddtree.model_executor")
 _ATTENTION = "vllm_ddtree.spec_decode.verify.attention"
-# These are mixed in ahead of whichever back end vLLM picks. Each is held to the Triton one.
+_MAMBA2 = "mamba2_attn:Mamba2AttentionMetadataBuilder"
+# These are mixed in ahead of whichever back end vLLM picks. Each is held to one of them.
 MIXED_AT_RUN_TIME = {
     f"{_ATTENTION}.builder:TreeBuilder": "triton_attn:TritonAttentionMetadataBuilder",
     f"{_ATTENTION}.gqa:GQATreeImpl": "triton_attn:TritonAttentionImpl",
     f"{_ATTENTION}.mla:MLATreeImpl": "mla.triton_mla:TritonMLAImpl",
+    "vllm_ddtree.spec_decode.verify.recurrent:TreeStateBuilder": _MAMBA2,
+    "vllm_ddtree.host.recurrent:HostStateBuilder": _MAMBA2,
 }
 
 

@@ -22,6 +22,12 @@ CONTRACT = {
     "model_executor/models/gemma4_mm.py": (
         "mm_prefix_range mm_prefix_range_tensor mm_prefix_query_range_tensor"
     ),
+    "model_executor/layers/mamba/gdn/qwen_gdn_linear_attn.py": "enable_fused_gdn_spec_decode",
+    "model_executor/layers/mamba/short_conv.py": "_checkpoint_exporter",
+    "models/kimi_k3/nvidia/mla.py": (
+        "MultiHeadLatentAttention _decode_concat_cache _forward_prefill_fused"
+    ),
+    "models/kimi_k3/nvidia/model_state.py": "KimiK3ModelState specialized_decode",
     "model_executor/models/interfaces.py": "_set_aux_hidden_state_layers _maybe_add_hidden_state",
     "model_executor/models/kimi_k25.py": "init_vllm_registered_model",
     "model_executor/models/qwen3_dflash.py": "_context_kv_proj _fused_kv_weight _fused_kv_bias",
@@ -41,6 +47,7 @@ CONTRACT = {
         "_make_model_runner _init_workspace_and_model_runner _maybe_get_memory_pool_context"
     ),
     f"{RUNNER}/model_runner.py": "_dummy_run _dummy_sampler_run sort_batch_req_ids",
+    f"{RUNNER}/model_states/mamba_hybrid.py": "_mamba_state_idx_gpu mamba_aligned_state_indices",
     f"{RUNNER}/pp_utils.py": "PendingRecv queue main_stream",
     f"{RUNNER}/spec_decode/dflash/speculator.py": (
         "_generate_draft _run_model _num_graph_context_tokens _speculator_name "

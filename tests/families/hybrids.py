@@ -68,7 +68,7 @@ FAMILIES = {
         "KimiLinearForCausalLM",
         SHARED
         | {"model_type": "kimi_linear", "num_key_value_heads": 4, "mla_use_nope": True}
-        | {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 32, "v_head_dim": 16}
+        | {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
         | {"first_k_dense_replace": 2, "num_experts": 4, "num_experts_per_token": 2}
         | {"moe_intermediate_size": 32, "num_shared_experts": 1, "routed_scaling_factor": 1.5}
         | {"rms_norm_eps": 1e-5}
@@ -116,7 +116,8 @@ def miniature(family):
     folder = Path(_scratch().name) / family
     model_class = getattr(transformers, architecture)
     model = model_class(model_class.config_class.from_dict(json.loads(json.dumps(config))))
-    _fill(model)
+    # Under some seeds the drafter's first choice is never right.
+    _fill(model, seed=4 if family == "kimi-linear" else 2)
     model.bfloat16().save_pretrained(folder)
     # transformers gives Kimi's dense layers the name of its experts, unlike the published files.
     tensors = load_file(folder / "model.safetensors").items()
@@ -129,14 +130,14 @@ def miniature(family):
 
 
 @torch.no_grad()
-def _fill(model):
+def _fill(model, seed):
     parameters = {}
     for name, parameter in model.named_parameters():
         for own, usual in _AS_IN_QWEN.items():
             name = name.replace(own, usual)
         parameters[name] = parameter
     shapes = [(name, parameter.shape) for name, parameter in parameters.items()]
-    for name, tensor in random_tensors(shapes, seed=4).items():
+    for name, tensor in random_tensors(shapes, seed).items():
         parameter = parameters[name]
         if name.endswith("A_log"):
             tensor = torch.linspace(-3, 0, tensor.numel()).view_as(tensor)

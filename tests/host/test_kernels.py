@@ -84,9 +84,8 @@ def test_every_stand_in_does_what_vllms_kernel_does():
     pair = hybrids.miniature("qwen3.5")
     sizes |= {"block_size": 16, "language_model_only": True}
     for layout in ("SD", "DS"):
-        with Engine(
-            pair.target, dflash, env={"VLLM_SSM_CONV_STATE_LAYOUT": layout}, **sizes
-        ) as engine:
+        env = {"VLLM_SSM_CONV_STATE_LAYOUT": layout}
+        with Engine(pair.target, dflash, env=env, **sizes) as engine:
             prompts = qwen.prompts([11, 29])
             more += engine.call(compare_launches, prompts, {"max_tokens": 10})[0]
     assert set(changes + more) == names

@@ -68,7 +68,11 @@ def test_a_deep_chain_of_nearly_equal_keys_stays_accurate(backend):
 
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_the_published_shapes_on_the_host(name):
-    check("cpp", PUBLISHED[name], [bushy(16)], dtype=torch.bfloat16)
+    shape = PUBLISHED[name]
+    check("cpp", shape, [bushy(16), STAR], num_before=[1022, 3], dtype=torch.bfloat16)
+    ours, expected = (RecurrentCase(shape, [[-1], [-1, 0, 1]], num_before=[4, 0]) for _ in range(2))
+    ours.advance("cpp"), expected.advance("torch")
+    ours.assert_close(expected)
 
 
 @each_kernel

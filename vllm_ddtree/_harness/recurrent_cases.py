@@ -8,7 +8,7 @@ import torch
 
 from vllm_ddtree.ops import recurrent
 from vllm_ddtree.ops.backend import Backend
-from vllm_ddtree.ops.recurrent import Inputs, Recurrence, Rule, StateBatch, StateLayer, StateTable
+from vllm_ddtree.ops.recurrent import Recurrence, Rule, StateBatch, StateLayer, StateTable
 
 
 def recurrence(
@@ -77,8 +77,7 @@ class RecurrentCase:
 
         # As in a model, the inputs are slices of a wider projection.
         projected = self._normal(starts[-1], shape.record_size + 8).to(dtype)
-        parts = projected[:, :-8].split(shape.input_sizes, dim=1)
-        self.inputs = Inputs(*(part if part.numel() else None for part in parts))
+        self.inputs = shape.split(projected[:, :-8])
         self.out = projected.new_full((num_layers, starts[-1], shape.output_size), torch.nan)
         self.records = projected.new_full((num_layers, starts[-1], shape.record_size), torch.nan)
         tables = [self.batch.block_table] * num_layers

@@ -89,9 +89,11 @@ def _view_of_host(tensor):
 
 def _replace_extensions():
     import triton.compiler
+    import triton.runtime.autotuner
 
     torch.Generator = _Generator
     triton.compiler.compile = _TritonKernel
+    triton.runtime.autotuner.Autotuner._bench = lambda *args, **kwargs: [1.0] * 3
     _stand_in("_vllm_fa2_C::varlen_fwd")(_flash_attention)
     _stand_in("_vllm_fa3_C::fwd")(lambda given: (*_flash_attention(given), None, None))
     _stand_in("_vllm_fa3_C::get_scheduler_metadata")(

@@ -50,6 +50,10 @@ class Recurrence:
     def record_size(self) -> int:
         return sum(self.input_sizes)
 
+    def split(self, record: torch.Tensor) -> "Inputs":
+        x, *gates = record.split(self.input_sizes, dim=1)
+        return Inputs(x, *(part if part.shape[1] else None for part in gates))
+
 
 class Inputs(NamedTuple):
     """Each is [T or more, its `input_sizes`], with dense rows. None if it has no columns."""
@@ -84,9 +88,10 @@ class StateLayer:
         return self.taps, self.bias, self.rate, self.gate_bias, self.skip, self.windows, self.states
 
     @property
-    def strides(self) -> tuple[int, ...]:
+    def strides(self) -> tuple[int, int, int, int]:
         """The windows' three, and that of the states' blocks."""
-        return *self.windows.stride(), 0 if self.states is None else self.states.stride(0)
+        block, row, channel = self.windows.stride()
+        return block, row, channel, 0 if self.states is None else self.states.stride(0)
 
 
 @dataclass(slots=True)

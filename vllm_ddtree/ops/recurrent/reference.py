@@ -105,8 +105,7 @@ def commit(
     num_sampled: torch.Tensor,
 ) -> None:
     for layer, record, block_table in table.members:
-        recorded = Inputs(*record.split(layer.recurrence.input_sizes, dim=1))
-        recorded = Inputs(*(part if part.numel() else None for part in recorded))
+        recorded = layer.recurrence.split(record)
         batch = StateBatch(block_table, query_start_loc, seq_lens, table.block_size, 0)
         for index, rows, num_before, blocks in _requests(batch):
             memory = _load(layer, blocks[0])

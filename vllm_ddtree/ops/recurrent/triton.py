@@ -100,7 +100,7 @@ def commit(
 
 
 @cache
-def _shape(sizes: Recurrence, strides: tuple[int, ...]) -> Shape:
+def _shape(sizes: Recurrence, strides: tuple[int, int, int, int]) -> Shape:
     return Shape(
         sizes.rule == Rule.DELTA,
         *sizes.input_sizes,
