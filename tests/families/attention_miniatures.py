@@ -40,9 +40,7 @@ class Miniature:
     processor: object
 
 
-def _write(folder, config, auto_class, special_tokens=None):
-    target = folder / "family"
-    target.mkdir()
+def _write_tokenizer(target, special_tokens=None):
     write_tokenizer(target)
     vocabulary = target / "tokenizer.json"
     for new, old in REPLACED.items():
@@ -50,6 +48,27 @@ def _write(folder, config, auto_class, special_tokens=None):
     settings = target / "tokenizer_config.json"
     extra = {"extra_special_tokens": special_tokens or {}}
     settings.write_text(json.dumps(json.loads(settings.read_text()) | extra))
+
+
+def write_qwen_processor(target, patch_size, longest_side):
+    """With its tokenizer. Returns the entries that the model's config needs."""
+    tokens = {"vision_start_token": BEGIN, "vision_end_token": END}
+    tokens |= {"image_token": IMAGE, "video_token": VIDEO}
+    _write_tokenizer(target, tokens)
+    size = {"shortest_edge": (2 * patch_size) ** 2, "longest_edge": longest_side**2}
+    transformers.Qwen3VLProcessor(
+        transformers.Qwen2VLImageProcessor(patch_size=patch_size, size=size),
+        transformers.AutoTokenizer.from_pretrained(target),
+        transformers.Qwen3VLVideoProcessor(patch_size=patch_size, size=size),
+    ).save_pretrained(target)
+    return {f"{name}_id": TOKEN_IDS[REPLACED[token]] for name, token in tokens.items()}
+
+
+def _write(folder, config, auto_class, special_tokens=None):
+    target = folder / "family"
+    if not target.exists():
+        target.mkdir()
+        _write_tokenizer(target, special_tokens)
     (target / "config.json").write_text(json.dumps(config))
 
     model = auto_class.from_config(AutoConfig.from_pretrained(target), dtype=torch.float32)
@@ -178,22 +197,15 @@ def qwen3_vl(folder):
         "num_position_embeddings": 64,
         "deepstack_visual_indexes": [0],
     }
-    tokens = {"vision_start_token": BEGIN, "vision_end_token": END}
-    tokens |= {"image_token": IMAGE, "video_token": VIDEO}
+    (folder / "family").mkdir()
     config = {
         "architectures": ["Qwen3VLForConditionalGeneration"],
         "model_type": "qwen3_vl",
         "text_config": text,
         "vision_config": vision,
         "tie_word_embeddings": False,
-        **{f"{name}_id": TOKEN_IDS[REPLACED[token]] for name, token in tokens.items()},
+        **write_qwen_processor(folder / "family", patch_size=6, longest_side=96),
     }
-    made = _write(folder, config, AutoModelForImageTextToText, tokens)
-    sizes = {"patch_size": 6, "size": {"shortest_edge": 12**2, "longest_edge": 96**2}}
-    made.processor = transformers.Qwen3VLProcessor(
-        transformers.Qwen2VLImageProcessor(**sizes),
-        made.processor,
-        transformers.Qwen3VLVideoProcessor(**sizes),
-    )
-    made.processor.save_pretrained(made.target)
+    made = _write(folder, config, AutoModelForImageTextToText)
+    made.processor = transformers.AutoProcessor.from_pretrained(made.target)
     return made

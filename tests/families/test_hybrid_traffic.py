@@ -177,6 +177,17 @@ def test_a_prompt_exactly_one_tree_long_under_graph_replay(pair):
     assert num_replays > 2 * len(replayed[0].steps) + 2 * len(replayed[1].steps) - 1
 
 
+@pytest.mark.extended
+@pytest.mark.parametrize("family", ["qwen3.5", "nemotron-h"])
+def test_a_compiled_model_keeps_its_trees(family):
+    pair, prompts = hybrids.miniature(family), qwen.prompts([5, 40])
+    compiled = {"compilation_config": {"mode": 3, "backend": "eager"}}
+    with Engine(pair.target, ddtree(pair.drafter), **compiled, **TEXT_ONLY) as engine:
+        answers = engine.generate(prompts, max_tokens=48, **SCORED)
+    assert_as_transformers(pair.oracle(), prompts, answers)
+    assert_side_branches_accepted(answers)
+
+
 def test_in_bf16_each_token_is_the_best_or_a_near_tie(pair):
     prompts = qwen.prompts([5, 40, 90])
     with Engine(pair.target, ddtree(pair.drafter), dtype="bfloat16", **TEXT_ONLY) as engine:
@@ -195,7 +206,7 @@ def test_in_bf16_each_token_is_the_best_or_a_near_tie(pair):
         ("qwen3.5", "tensor_parallel_size"),
         ("nemotron-h", "tensor_parallel_size"),
         ("kimi-linear", "tensor_parallel_size"),
-        ("lfm3", "pipeline_parallel_size"),
+        ("kimi-linear", "pipeline_parallel_size"),
     ],
 )
 def test_two_ranks_get_trees_and_two_stages_a_chain(family, layout):

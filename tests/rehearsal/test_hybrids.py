@@ -95,9 +95,13 @@ def beside_a_plain_decode(core, day):
 
 def rehearse_miniature(target, drafter):
     from vllm import AsyncEngineArgs
+    from vllm.model_executor.layers.mamba.ops.scatter_states import scatter_states
 
+    # Its warm-up takes torch's fake tensors, which the pretend GPU does not know.
+    scatter_states.register_warmup = lambda **_: None
     spec = {"method": "ddtree", "model": drafter, "num_speculative_tokens": 7}
     limits = {"max_num_seqs": 8, "max_num_batched_tokens": 2048, "max_model_len": 2048}
+    limits["hf_overrides"] = {"first_k_dense_replace": 3}  # Kimi's experts would fetch kernels
     core = Core(AsyncEngineArgs(target, speculative_config=spec, **limits), **GRAPHS)
     return scenario.live(core, beside_a_plain_decode)
 

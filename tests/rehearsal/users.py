@@ -62,6 +62,8 @@ def qwen3_5(folder, budget=15, **arguments):
     """Qwen3.5-27B's first four layers, with z-lab's launch line and one layer of its drafter."""
     from vllm import AsyncEngineArgs
 
+    from tests.families.attention_miniatures import write_qwen_processor
+
     sizes = {"vocab_size": 248320, "hidden_size": 5120, "intermediate_size": 17408}
     rope = {"mrope_interleaved": True, "mrope_section": [11, 11, 10], "rope_theta": 10000000}
     text = sizes | {
@@ -74,7 +76,8 @@ def qwen3_5(folder, budget=15, **arguments):
         "rope_parameters": rope | {"rope_type": "default", "partial_rotary_factor": 0.25},
     }
     target = {"architectures": ["Qwen3_5ForConditionalGeneration"], "model_type": "qwen3_5"}
-    target |= {"dtype": "bfloat16", "text_config": text}
+    vision = {"depth": 1, "out_hidden_size": 5120, "deepstack_visual_indexes": []}
+    target |= {"dtype": "bfloat16", "text_config": text, "vision_config": vision}
     drafter = QWEN3_8B | sizes | {"rope_theta": 10000000, "max_position_embeddings": 262144}
     drafter |= {
         "architectures": ["DFlashDraftModel"],
@@ -84,13 +87,13 @@ def qwen3_5(folder, budget=15, **arguments):
         "dflash_config": {"mask_token_id": 248070, "target_layer_ids": [0, 1, 2]},
     }
     folder = Path(tempfile.mkdtemp(dir=folder))
+    (folder / "target").mkdir()
+    (folder / "drafter").mkdir()
+    target |= write_qwen_processor(folder / "target", patch_size=16, longest_side=512)
     for name, config in (("target", target), ("drafter", drafter)):
-        (folder / name).mkdir()
         (folder / name / "config.json").write_text(json.dumps(config))
     spec = {"method": "ddtree", "model": str(folder / "drafter"), "num_speculative_tokens": budget}
     arguments |= {"attention_backend": "FLASH_ATTN", "max_num_batched_tokens": 32768}
-    # The vision tower needs a processor's files.
-    arguments |= {"skip_tokenizer_init": True, "language_model_only": True}
     return AsyncEngineArgs(str(folder / "target"), speculative_config=spec, **arguments)
 
 

@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -92,6 +93,7 @@ def _replace_extensions():
     import triton.runtime.autotuner
 
     torch.Generator = _Generator
+    torch.accelerator.device_index = lambda index: nullcontext()
     triton.compiler.compile = _TritonKernel
     triton.runtime.autotuner.Autotuner._bench = lambda *args, **kwargs: [1.0] * 3
     _stand_in("_vllm_fa2_C::varlen_fwd")(_flash_attention)
