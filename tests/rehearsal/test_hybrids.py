@@ -115,4 +115,5 @@ def test_the_other_families_capture_and_step_beside_their_stock_kernels(family):
     for kind, stock in (("beside", "_update_kernel"), ("mixed", "_fwd_kernel")):
         assert count(day.steps[kind], OURS[0]) == 2 * count(day.steps[kind], OURS[2]) == 2
         assert count(day.steps[kind], f"_causal_conv1d{stock}") >= 2
-    assert day.waits == []
+    # vLLM's own KDA prefill reads its chunks' lengths back, under any method.
+    assert [at for at in day.waits if "flash_linear_attention/ops/index.py" not in at] == []
