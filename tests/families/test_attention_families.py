@@ -112,6 +112,20 @@ def test_gemma_4_never_cuts_an_image_but_may_resume_inside_one(gemma):
     assert 41 < served.answers[2].output.num_cached_tokens < 76
 
 
+def test_gemma_4_gets_a_chain_under_a_back_end_without_a_tree_mask(gemma):
+    def forget_the_back_ends():
+        from vllm_ddtree.spec_decode.verify import attention
+
+        attention._GQA_BACKENDS = ()
+
+    one = case(gemma, f"a{IMAGE}b", picture(2, 2))
+    settings = {"limit_mm_per_prompt": {"video": 0}, "before": forget_the_back_ends}
+    with Engine(gemma.target, ddtree(gemma.drafter, BUDGET), **settings) as engine:
+        (answer,) = run(engine, [one.job], audit=False).answers
+    assert answer.tokens == one.answer
+    assert {tuple(step["parents"]) for step in answer.steps} == {tuple(range(7))}
+
+
 @pytest.mark.parametrize("backend", ["CUSTOM", "TRITON_ATTN_DIFFKV"])
 def test_mimo_v2_with_narrow_values_sinks_and_windows(tmp_path, backend):
     mimo = miniatures.mimo_v2(tmp_path)

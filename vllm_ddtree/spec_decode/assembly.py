@@ -74,7 +74,7 @@ class RunnerParts(GPUModelRunner):
             )
 
     def _can_verify_trees(self) -> bool:
-        """A hybrid falls back on vLLM's own chain. Any other target is refused."""
+        """Hybrids and targets with image masks fall back on a chain. Any other is refused."""
         try:
             check_model_state(self.model_state)
             for layer in self.tree_layers().values():
@@ -82,7 +82,7 @@ class RunnerParts(GPUModelRunner):
             for layer in self.tree_layers(recurrent=True).values():
                 check_recurrent_layer(layer)
         except Refusal as refusal:
-            if not is_recurrent(self.model_config):
+            if not (is_recurrent(self.model_config) or self.model_config.is_mm_prefix_lm):
                 raise
             logger.warning_once(
                 "ddtree drafts a chain for this target, not a tree, because of %s.", refusal.cause
