@@ -108,13 +108,14 @@ def results(pair):
         spec = ddtree(pair.drafter, pair.budget, **options)
         with Engine(pair.target, spec, **arguments | pair.arguments) as engine:
             answers[variant] = engine.call(ask_everything)
+            described = engine.call(describe)
     with Engine(pair.target, **pair.arguments) as plain:
         gaps = {
             (variant, scenario): plain.call(measure_gaps, answers[variant][scenario])
             for variant in VARIANTS
             for scenario in GREEDY
         }
-        return Results(answers, plain.call(ask_everything), gaps, *plain.call(describe))
+        return Results(answers, plain.call(ask_everything), gaps, *described)
 
 
 @pytest.mark.parametrize("scenario", GREEDY)
