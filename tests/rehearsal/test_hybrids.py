@@ -81,6 +81,11 @@ def test_the_records_are_capped_and_a_crowd_fits_them(day):
     assert day.steps["crowd"].rows == [10] * 100
 
 
+def test_no_memory_is_set_aside_for_the_logits_of_rows_beyond_the_cap(day):
+    """With it, the whole model has too few blocks on an H200 for vLLM to capture its graphs."""
+    assert day.peak_bytes <= day.reserved_bytes < 32768 * 248320 * 2  # those logits alone
+
+
 def test_a_request_holds_little_more_state_than_in_plain_vllm(day, tmp_path):
     (ours,), (plain,) = day.state_bytes, on_gpu(*users.H200, plain_state_bytes, tmp_path)
     assert ours <= 1.3 * plain

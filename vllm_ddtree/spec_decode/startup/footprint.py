@@ -21,6 +21,9 @@ def added_memory(config: "VllmConfig") -> dict[str, int]:
     model, scheduler = config.model_config, config.scheduler_config
     tree_rows, vocab = config.num_speculative_tokens + 1, model.get_vocab_size()
     rows = min(scheduler.max_num_seqs * tree_rows, scheduler.max_num_batched_tokens)
+    has_records = recurrent.is_recurrent(model) and not support.chain_reason(config)
+    if has_records:
+        rows = min(rows, graphs.max_recorded_rows(config) + scheduler.max_num_seqs)
     has_lookup = config.speculative_config.speculator_config.options.context_lookup
     added = {
         "logits of every node": rows * vocab * model.dtype.itemsize,
@@ -30,7 +33,7 @@ def added_memory(config: "VllmConfig") -> dict[str, int]:
         "trees and masks": scheduler.max_num_seqs * tree_rows * 32
         + scheduler.max_num_batched_tokens * 4 * (2 + (tree_rows - 1) // 32),
     }
-    if recurrent.is_recurrent(model) and not support.chain_reason(config):
+    if has_records:
         added["records of recurrent layers"] = _record_bytes(config)
     return added
 

@@ -54,6 +54,7 @@ def _cases(runner: "RunnerParts") -> Iterator[tuple[int, SamplingParams]]:
     # Top-p has another algorithm for few rows, whose buffers are made at first use.
     yield 2, SamplingParams(top_p=0.9)
     most = min(runner.max_num_tokens, runner.max_num_reqs * (runner.budget + 1))
+    most = min(most, runner.max_tree_rows + runner.max_num_reqs)  # a prompt samples one row too
     yield most, SamplingParams(temperature=0)
     everything = SamplingParams.for_sampler_warmup()
     if runner.model_config.max_logprobs > 0:
