@@ -39,9 +39,8 @@ class TreeScheduler(Scheduler):
         options = self.vllm_config.speculative_config.speculator_config.options
         self._counts = TreeCounts()
         self.budget_policy: AdaptiveBudget | None = None
-        config, max_rows = self.vllm_config, None
-        if recurrent.is_recurrent(config.model_config) and not support.chain_reason(config):
-            max_rows = graphs.max_recorded_rows(config)
+        config = self.vllm_config
+        max_rows = graphs.max_recorded_rows(config) if support.has_records(config) else None
         if options.budget_policy == "adaptive":
             max_tokens = graphs.max_step_tokens(config)
             max_tokens = min(max_tokens, max_rows or max_tokens)

@@ -8,7 +8,7 @@ from vllm.platforms import current_platform
 from vllm_ddtree.ops.attention import AttentionShape
 from vllm_ddtree.ops.loader import BuildError
 from vllm_ddtree.spec_decode.caches import FP8_DTYPES
-from vllm_ddtree.spec_decode.startup import graphs, recurrent, support
+from vllm_ddtree.spec_decode.startup import graphs, support
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -21,7 +21,7 @@ def added_memory(config: "VllmConfig") -> dict[str, int]:
     model, scheduler = config.model_config, config.scheduler_config
     tree_rows, vocab = config.num_speculative_tokens + 1, model.get_vocab_size()
     rows = min(scheduler.max_num_seqs * tree_rows, scheduler.max_num_batched_tokens)
-    has_records = recurrent.is_recurrent(model) and not support.chain_reason(config)
+    has_records = support.has_records(config)
     if has_records:
         rows = min(rows, graphs.max_recorded_rows(config) + scheduler.max_num_seqs)
     has_lookup = config.speculative_config.speculator_config.options.context_lookup

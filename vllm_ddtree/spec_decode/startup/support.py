@@ -136,6 +136,11 @@ def chain_reason(config: "VllmConfig") -> str | None:
     return None
 
 
+def has_records(config: "VllmConfig") -> bool:
+    """Whether trees go through recurrent layers, which record each of their rows."""
+    return recurrent.is_recurrent(config.model_config) and not chain_reason(config)
+
+
 def degrade(config: "VllmConfig") -> TreeOptions:
     """The options that this target and layout can honour. May lower the budget in `config`."""
     spec = config.speculative_config
