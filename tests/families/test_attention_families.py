@@ -118,11 +118,14 @@ def test_gemma_4_gets_a_chain_under_a_back_end_without_a_tree_mask(gemma):
 
         attention._GQA_BACKENDS = ()
 
-    one = case(gemma, f"a{IMAGE}b", picture(2, 2))
+    one, text = case(gemma, f"a{IMAGE}b", picture(2, 2)), case(gemma, "abc")
     settings = {"limit_mm_per_prompt": {"video": 0}, "before": forget_the_back_ends}
     with Engine(gemma.target, ddtree(gemma.drafter, BUDGET), **settings) as engine:
         (answer,) = run(engine, [one.job], audit=False).answers
+        job = Job(text.prompt, text.job.params, plan=(text.answer, (1, 2, 3)))
+        (planted,) = run(engine, [job], audit=False).answers
     assert answer.tokens == one.answer
+    assert (planted.tokens, planted.steps[0]["path"]) == (text.answer, [1, 2, 3])
     assert {tuple(step["parents"]) for step in answer.steps} == {tuple(range(7))}
 
 
