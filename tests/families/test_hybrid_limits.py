@@ -90,3 +90,18 @@ def test_settings_that_keep_states_another_way_are_configured_for_a_chain():
     assert tree == (31, None)
     assert replay[0] == pipeline[0] == rigs.DEPTH
     assert "use_replayssm" in replay[1] and "pipeline stages" in pipeline[1]
+
+
+def test_the_data_parallel_ranks_of_a_moe_draft_one_width_under_any_load():
+    def widths(pair):
+        from vllm import EngineArgs
+
+        from vllm_ddtree.spec_decode.scheduler import recorded_widths
+
+        settings = {"speculative_config": ddtree(pair.drafter, 31), "max_num_seqs": 600}
+        layouts = (EngineArgs(str(pair.target), data_parallel_size=n, **settings) for n in (1, 2))
+        return [recorded_widths(one.create_engine_config(), None) for one in layouts]
+
+    alone, together = in_child(widths, hybrids.miniature("qwen3-next"))
+    assert [alone[num_reqs] for num_reqs in (32, 100, 600)] == [31, 9, 0]
+    assert set(together) == {31}

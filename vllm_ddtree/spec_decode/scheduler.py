@@ -27,6 +27,16 @@ class _Widths:
         return self._policy.choose(num_reqs)
 
 
+def recorded_widths(config: VllmConfig, wanted: list[int] | None) -> list[int]:
+    """By batch size: the user's widths, or else the budget, narrowed to fit the records."""
+    loads = range(config.scheduler_config.max_num_seqs + 1)
+    wanted = wanted or [config.num_speculative_tokens for _ in loads]
+    if support.ranks_draft_together(config.speculative_config):
+        return wanted  # each rank's runner cuts its own trees
+    max_rows = graphs.max_recorded_rows(config)
+    return [min(wanted[num_reqs], recurrent.widest_tree(max_rows, num_reqs)) for num_reqs in loads]
+
+
 class TreeScheduler(Scheduler):
     def __new__(cls, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> "TreeScheduler":
         # Under async scheduling, a user's subclass of this class alone would never get a draft.
@@ -48,12 +58,7 @@ class TreeScheduler(Scheduler):
             self.dynamic_sd_lookup: Any = _Widths(self.budget_policy)
         elif max_rows:
             # Any table also keeps vLLM from padding a prompt with drafts, though it has no state.
-            loads = range(self.scheduler_config.max_num_seqs + 1)
-            wanted = self.dynamic_sd_lookup or [self.num_spec_tokens for _ in loads]
-            self.dynamic_sd_lookup = [
-                min(wanted[num_reqs], recurrent.widest_tree(max_rows, num_reqs))
-                for num_reqs in loads
-            ]
+            self.dynamic_sd_lookup = recorded_widths(config, self.dynamic_sd_lookup)
         elif self.dynamic_sd_lookup is None and not self._fits_whole_tree():
             # Without a table, vLLM pads a prompt's last token to a whole tree, and cannot cut that.
             self.dynamic_sd_lookup = defaultdict(lambda: self.num_spec_tokens)

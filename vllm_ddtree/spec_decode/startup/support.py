@@ -141,10 +141,15 @@ def has_records(config: "VllmConfig") -> bool:
     return recurrent.is_recurrent(config.model_config) and not chain_reason(config)
 
 
+def ranks_draft_together(spec: "SpeculativeConfig") -> bool:
+    """If one of them drafted another number of tokens, they could deadlock."""
+    return spec.target_model_config.is_moe and spec.target_parallel_config.data_parallel_size > 1
+
+
 def degrade(config: "VllmConfig") -> TreeOptions:
     """The options that this target and layout can honour. May lower the budget in `config`."""
     spec = config.speculative_config
-    target, method = spec.target_model_config, spec.speculator_config
+    method = spec.speculator_config
     options, depth = method.options, method.depth
     if reason := chain_reason(config):
         budget = min(spec.num_speculative_tokens, options.max_depth or depth, depth)
@@ -154,7 +159,7 @@ def degrade(config: "VllmConfig") -> TreeOptions:
         spec.num_speculative_tokens = budget
         return TreeOptions(budget_policy="fixed", context_lookup=False, kernels=options.kernels)
     if options.budget_policy == "adaptive":
-        if target.is_moe and spec.target_parallel_config.data_parallel_size > 1:
+        if ranks_draft_together(spec):
             reason = "the data-parallel ranks of a MoE must all draft in the same steps"
         elif spec.target_parallel_config.distributed_executor_backend == "external_launcher":
             reason = "each rank has a scheduler and a clock of its own"
