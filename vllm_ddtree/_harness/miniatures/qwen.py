@@ -33,7 +33,7 @@ class Pair:
         return model.eval().requires_grad_(False)
 
 
-def _config(sizes: kimi.Sizes, num_layers: int, window: int | None) -> dict[str, Any]:
+def config(sizes: kimi.Sizes, num_layers: int, window: int | None) -> dict[str, Any]:
     # With a window, every other layer has it, so that the cache has two groups.
     kinds = ["sliding_attention" if window else "full_attention", "full_attention"] * num_layers
     return {
@@ -81,15 +81,15 @@ def write(
     if vocab:
         tensors["lm_head.weight"] = 1.5 * tensors.pop("head")
     save_file(tensors, pair.target / "model.safetensors")
-    config = _config(sizes, sizes.layers, window) | {"architectures": ["Qwen3ForCausalLM"]}
+    settings = config(sizes, sizes.layers, window) | {"architectures": ["Qwen3ForCausalLM"]}
     if not vocab:
-        config["eos_token_id"] = TOKEN_IDS["[EOS]"]
+        settings["eos_token_id"] = TOKEN_IDS["[EOS]"]
         write_tokenizer(pair.target)
-    (pair.target / "config.json").write_text(json.dumps(config))
+    (pair.target / "config.json").write_text(json.dumps(settings))
 
     tensors = random_tensors(kimi.drafter_shapes(sizes), seed=3)
     save_file(tensors, pair.drafter / "model.safetensors")
-    config = _config(sizes, sizes.draft_layers, None) | {
+    settings = config(sizes, sizes.draft_layers, None) | {
         "architectures": ["DFlashDraftModel"],
         "block_size": block_size,
         "num_target_layers": sizes.layers,
@@ -98,7 +98,7 @@ def write(
             "target_layer_ids": sizes.tapped_layers,
         },
     }
-    (pair.drafter / "config.json").write_text(json.dumps(config))
+    (pair.drafter / "config.json").write_text(json.dumps(settings))
     return pair
 
 
