@@ -1,107 +1,7 @@
 // Picks tokens as vLLM's samplers do, with the same random numbers.
-#include "logits.h"
+#include "sampling.h"
 
 namespace {
-
-// MurmurHash3 of (seed, position, token), for one token or a vector of them.
-class Hash {
- public:
-  Hash(Int seed, Int position, Word domain)
-      : prefix(mix(mix(mix(domain, Word(seed)), Word(seed >> 32)), Word(position))) {}
-
-  template <class T>
-  INLINE T operator()(T token) const {
-    T h = mix(T{} + prefix, token) ^ 16;
-    h = (h ^ h >> 16) * 0x85ebca6b;
-    h = (h ^ h >> 13) * 0xc2b2ae35;
-    return h ^ h >> 16;
-  }
-
- private:
-  template <class T>
-  static INLINE T mix(T h, T key) {
-    key *= 0xcc9e2d51;
-    h ^= (key << 15 | key >> 17) * 0x1b873593;
-    return (h << 13 | h >> 19) * 5 + 0xe6546b64;
-  }
-  Word prefix;
-};
-
-class Gumbel {
- public:
-  Gumbel(Int seed, Int position, bool fp64)
-      : low(seed, position, 0), high(seed, position, 0x9e3779b9), fp64(fp64) {}
-
-  // Logarithms are slow, so only a token whose bound reaches the best score gets its own.
-  Int pick(const Logits& logits) const {
-    Int best = logits.argmax();
-    if (logits.top == -INFINITY) return best;
-    double best_score = score(logits[best], best);
-    for (Int v = 0; v < logits.num_vectors; ++v) {
-      if (!at_least(logits.vectors[v] + kMaxNoise, best_score)) continue;
-      const Words tokens = Words(lane_ids() + int32_t(v * kLanes));
-      unsigned bits = at_least(logits.vectors[v] + bound(tokens), best_score);
-      for (; bits; bits &= bits - 1) {
-        const Int token = v * kLanes + __builtin_ctz(bits);
-        const double value = score(logits[token], token);
-        if (value > best_score || (value == best_score && token < best)) {
-          best = token, best_score = value;
-        }
-      }
-    }
-    return best;
-  }
-
- private:
-  static constexpr float kMaxNoise = 38;
-
-  // The noise is -log(-log(1 - u)), which is below -log(u); a float's bits bound its logarithm.
-  INLINE Floats bound(Words tokens) const {
-    const Words random = fp64 ? ~high(tokens) : low(tokens);
-    const Ints bits = Ints(__builtin_convertvector(Ints(random >> 1), Floats));
-    return (158.01f - __builtin_convertvector(bits, Floats) * 0x1p-23f) * kLn2;
-  }
-
-  double score(float logit, Word token) const {
-    const Word random = low(token);
-    if (fp64) {
-      const double u = (((uint64_t(high(token)) << 32 | random) >> 11) + 0.5) * 0x1p-53;
-      return logit - std::log(-std::log(u == 1 ? u - 0x1p-53 : u));
-    }
-    const float u = (random >> 16) * 0x1p-16f + ((random & 0xffff) + 0.5f) * 0x1p-32f;
-    if (u >= 0.25f) return logit - std::log(-std::log(std::max(1 - u, 0x1p-24f)));
-    float series = 1.f / 8;
-    for (int n = 7; n > 0; --n) series = 1.f / n + u * series;
-    return logit - std::log(u * series);
-  }
-
-  Hash low, high;
-  bool fp64;
-};
-
-// Triton's `tl.rand` (Philox 4x32, 10 rounds), kept above zero.
-float uniform(Int seed, Int offset) {
-  Word c[4] = {Word(offset), Word(offset >> 32), 0, 0}, k0 = seed, k1 = seed >> 32;
-  for (int round = 0; round < 10; ++round, k0 += 0x9e3779b9, k1 += 0xbb67ae85) {
-    const uint64_t a = uint64_t(0xd2511f53) * c[0], b = uint64_t(0xcd9e8d57) * c[2];
-    c[0] = b >> 32 ^ c[1] ^ k0, c[1] = b;
-    c[2] = a >> 32 ^ c[3] ^ k1, c[3] = a;
-  }
-  const int32_t bits = c[0];
-  return std::max(bits < 0 ? ~bits : bits, 1) * 4.6566127342e-10f;
-}
-
-struct Sampling {
-  Rows logits;
-  Int vocab_size;
-  Tensor idx_mapping, temperature, seeds, positions;
-  Int fp64;
-
-  Int pick(const Logits& row, Int slot, Int position) const {
-    if (slot < 0 || temperature.value(slot) == 0) return row.argmax();
-    return Gumbel(seeds[slot], position, fp64).pick(row);
-  }
-};
 
 struct Candidate {
   float logit, weight;
@@ -183,34 +83,14 @@ extern "C" void sample(const Sample& a) {
 }
 
 // Rejection sampling of chains that were drafted greedily.
-struct Verify {
-  Sampling s;  // idx_mapping has a slot for each request
-  Int num_reqs;
-  Tensor drafts, cu_num_logits;
-  Rows sampled;
-  Tensor num_sampled;
-};
-
-extern "C" void verify(const Verify& a) {
+extern "C" void verify(const Chains& a) {
   const Sampling& s = a.s;
-  for_rows(a.num_reqs, [&](Int req) {
-    const Int slot = s.idx_mapping[req], first = a.cu_num_logits[req];
-    const Int last = a.cu_num_logits[req + 1] - 1;
-    a.num_sampled.set(req, 0);
-    for (Int r = first; r <= last; ++r) {
-      Logits row(s.logits[r], s.vocab_size);
-      const Int draft = r < last ? a.drafts[r + 1] : -1;
-      bool accepted = false;
-      if (draft >= 0 && s.temperature.value(slot) != 0) {
-        const float log_total = row.top + std::log(float(row.mass()));
-        accepted = row[draft] - log_total > std::log(uniform(s.seeds[slot], s.positions[r]));
-        if (!accepted) row.remove(draft);
-      }
-      const Int token = accepted ? draft : s.pick(row, slot, s.positions[r]);
-      a.sampled[req].set(r - first, token);
-      a.num_sampled.set(req, r - first + 1);
-      if (token != draft) break;
-    }
+  a.verify([&](Int slot, Int r, Int) {
+    Logits row(s.logits[r], s.vocab_size);
+    const Int draft = a.drafts[r + 1];
+    if (row[draft] - log_total(row) > s.log_uniform(slot, r)) return draft;
+    row.remove(draft);
+    return s.pick(row, slot, s.positions[r]);
   });
 }
 

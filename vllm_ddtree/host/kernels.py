@@ -7,7 +7,7 @@ import inspect
 import sys
 from collections import defaultdict
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from importlib import import_module
 from importlib.util import resolve_name
 from operator import itemgetter
@@ -15,11 +15,13 @@ from typing import Any
 
 from vllm.v1.sample.ops import topk_topp_sampler
 
-from vllm_ddtree.host import sampling
+from vllm_ddtree.host import sampled_drafts, sampling, xpress
+from vllm_ddtree.host.drafter_kernels import DRAFTER_KERNELS
 from vllm_ddtree.ops import native
 from vllm_ddtree.ops.backend import Backend
 
 _RUNNER = "vllm.v1.worker.gpu"
+_XPRESS = f"{_RUNNER}.spec_decode.xpress.kernels"
 _STATES = (
     "block_table_ptrs block_table_stride_req state_base_addrs state_block_strides state_elem_sizes "
     "state_inner_sizes state_conv_widths state_group_indices state_dim_row_count "
@@ -184,10 +186,15 @@ _GROUP_WRITES = (
 
 # Launchers that are replaced whole. Each stand-in takes the original first.
 LAUNCHERS: dict[str, Callable[..., Any]] = {
-    f"{_RUNNER}.sample.gumbel.gumbel_sample": sampling.gumbel_sample,
+    f"{_RUNNER}.sample.gumbel.gumbel_sample": sampled_drafts.gumbel_sample,
     f"{_RUNNER}.sample.greedy_argmax.greedy_argmax": sampling.greedy_argmax,
-    f"{_RUNNER}.spec_decode.rejection_sampler_utils.rejection_sample": sampling.rejection_sample,
+    f"{_RUNNER}.spec_decode.rejection_sampler_utils.rejection_sample": (
+        sampled_drafts.rejection_sample
+    ),
     "vllm.v1.sample.ops.topk_topp_triton.apply_top_k_top_p_triton": sampling.apply_top_k_top_p,
+    f"{_XPRESS}.xpress_latent_pass": xpress.mix_latents,
+    f"{_XPRESS}.fused_add_argmax_to_blk": xpress.pick_from_vocabulary,
+    f"{_XPRESS}.fused_topc_argmax_to_blk": xpress.pick_from_candidates,
 }
 
 
@@ -201,7 +208,12 @@ class NativeKernel:
         self._keywords = list(inspect.signature(definition).parameters)
         names = [name.removesuffix("_ptr") for name in self._keywords]
         self._pick = itemgetter(*map(names.index, fields.split()))
-        self._function = native.kernel(*function.split("."))
+        self._name = function
+
+    @cached_property
+    def _function(self) -> Callable[[bytes], int]:
+        """A family's library is built only by an engine that drafts with it, in its trial step."""
+        return native.kernel(*self._name.split("."))
 
     def __getitem__(self, grid: Any) -> Callable[..., None]:
         return partial(self._launch, grid)
@@ -230,7 +242,7 @@ class _WriteKernel(NativeKernel):
 def stand_ins() -> dict[str, Any]:
     """Each stand-in by its name in the tables above. The original is its `__wrapped__`."""
     found: dict[str, Any] = {}
-    for name, spec in KERNELS.items():
+    for name, spec in (KERNELS | DRAFTER_KERNELS).items():
         kind = _WriteKernel if name.endswith("_apply_write_kernel") else NativeKernel
         full_name = resolve_name(name, _RUNNER) if name[0] == "." else f"{_RUNNER}.{name}"
         found[name] = kind(_resolve(full_name), *spec)
@@ -249,11 +261,12 @@ def install(backend: Backend) -> None:
         # The interpreter cannot run the top-k kernel; this selects vLLM's torch form.
         topk_topp_sampler.HAS_TRITON = False
         return
-    by_name = {name.rpartition(".")[2]: stand_in for name, stand_in in stand_ins().items()}
+    # Not a dict: kernels of different modules share names.
+    named = [(name.rpartition(".")[2], stand_in) for name, stand_in in stand_ins().items()]
     for module_name, module in list(sys.modules.items()):
         if module_name.startswith(("vllm.", "vllm_ddtree.")):
             namespace = getattr(module, "__dict__", {})
-            for name, stand_in in by_name.items():
+            for name, stand_in in named:
                 if namespace.get(name) is stand_in.__wrapped__:
                     namespace[name] = stand_in
 
