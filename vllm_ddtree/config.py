@@ -14,17 +14,19 @@ MAX_BUDGET = 512
 class TreeOptions(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
+    drafter: Literal["auto", "mtp", "none"] = "auto"
+    draft_depth: int | None = Field(default=None, ge=1, le=MAX_BUDGET)
     max_depth: int | None = Field(default=None, ge=1)
     budget_policy: Literal["fixed", "adaptive"] = "adaptive"
     context_lookup: bool = True
     kernels: Literal["auto", "cuda", "triton", "cpp", "torch"] = "auto"
 
-    @field_validator("budget_policy", "context_lookup", "kernels", mode="before")
+    @field_validator("drafter", "budget_policy", "context_lookup", "kernels", mode="before")
     @classmethod
     def _ignore_case(cls, value: Any) -> Any:
         return value.strip().lower() if isinstance(value, str) else value
 
-    @field_validator("max_depth", mode="before")
+    @field_validator("draft_depth", "max_depth", mode="before")
     @classmethod
     def _refuse_bool(cls, value: Any) -> Any:
         if isinstance(value, bool):

@@ -79,16 +79,16 @@ struct Offer {
 
 }  // namespace
 
-extern "C" void marginal_edges(int32_t* out_tokens, float* out_scores, int32_t* out_links,
-                               int8_t* out_marks, int64_t size, const float* scores,
-                               const int64_t* tokens, const float* log_total, int64_t num_reqs,
-                               int64_t depth, int64_t k) {
+// With `parents` null, a depth has one list, which is everyone's.
+extern "C" void link_lists(int32_t* out_tokens, float* out_scores, int32_t* out_links,
+                           int8_t* out_marks, int64_t size, const float* scores,
+                           const int64_t* tokens, const float* log_total, const int64_t* parents,
+                           int64_t width, int64_t num_reqs, int64_t depth, int64_t k) {
   const Edges out{out_tokens, out_scores, out_links, out_marks};
-  for (int64_t row = 0; row < num_reqs * depth; ++row) {
-    const int64_t next_list = (row % depth + 1) * (k + 1);
+  for (int64_t row = 0; row < num_reqs * depth * width; ++row) {
+    const int64_t level = row / width, next_lists = (level % depth + 1) * width * (k + 1);
     for (int64_t rank = 0; rank <= k; ++rank) {
       Entry entry;
-      entry.link = next_list < size ? next_list : -1;
       entry.mark = rank == 0 ? kFirstChoice : 0;
       if (rank < k && tokens[row * k + rank] >= 0) {
         const float score = scores[row * k + rank] - log_total[row];
@@ -97,6 +97,12 @@ extern "C" void marginal_edges(int32_t* out_tokens, float* out_scores, int32_t* 
           entry.score = std::min(score, 0.f);
         }
       }
+      int64_t below = 0;
+      if (parents) {
+        const int64_t* first = parents + level * width;
+        below = entry.token < 0 ? width : std::find(first, first + width, entry.token) - first;
+      }
+      if (below < width && next_lists < size) entry.link = next_lists + below * (k + 1);
       out.set(row * (k + 1) + rank, entry);
     }
   }

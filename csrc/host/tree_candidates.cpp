@@ -273,14 +273,14 @@ float rank_row(const Logit* logits, const Row& row, int64_t k, Scratch& scratch)
 // `logits` holds float32 or bfloat16. `token_ids` may be null, and so may the four noise arrays.
 extern "C" void top_candidates(const void* logits, int64_t is_bfloat16, int64_t row_stride,
                                int64_t num_rows, int64_t vocab_size, int64_t k,
-                               int64_t token_offset, const int64_t* token_ids, const int64_t* seeds,
-                               const int64_t* positions, const float* logit_weights,
-                               const float* noise_weights, int64_t use_fp64, float* scores,
-                               int64_t* tokens, float* log_total) {
+                               int64_t token_offset, const int64_t* token_ids, int64_t ids_stride,
+                               const int64_t* seeds, const int64_t* positions,
+                               const float* logit_weights, const float* noise_weights,
+                               int64_t use_fp64, float* scores, int64_t* tokens, float* log_total) {
 #pragma omp parallel for schedule(dynamic) if (num_rows > 1 && num_rows * vocab_size > 32768)
   for (int64_t i = 0; i < num_rows; ++i) {
     thread_local Scratch scratch;
-    Row row{vocab_size, token_offset, token_ids};
+    Row row{vocab_size, token_offset, token_ids + i * ids_stride};
     if (seeds) {
       row.logit_weight = logit_weights[i];
       row.noise_weight = noise_weights[i];

@@ -108,21 +108,26 @@ class RunnerParts(GPUModelRunner):
 
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
         super().initialize_kv_cache(*args, **kwargs)
-        drop_drafter_builders(self.attn_groups, self.compilation_config.static_forward_context)
+        if self.is_last_pp_rank and not self.speculator.reads_step_metadata:
+            drop_drafter_builders(self.attn_groups, self.compilation_config.static_forward_context)
         self.states = [PagedKV(self.tree_layers(), self.kv_cache_config, self.backend)]
         if self.recurrent_layers:
             caches = self.kv_cache_config, self.block_tables.input_block_tables
             self.states.append(RecurrentStates(self.recurrent_layers, *caches, self.backend))
         if self.is_last_pp_rank:  # on an earlier stage, later steps have taken the rows by then
             self.states.append(BatchRows())
+        query_lens = self.vllm_config.get_decode_cudagraph_query_lens(self.budget + 1)
         if self.options.budget_policy == "adaptive" and not self.chain_only:
+            query_lens = {width + 1: self.max_num_reqs for width in ladder(self.budget)}
             self.cudagraph_manager: ModelCudaGraphManager = ModelCudaGraphManager(
                 self.vllm_config,
                 self.device,
                 self.cudagraph_manager.cudagraph_mode,
-                decode_query_lens={width + 1: self.max_num_reqs for width in ladder(self.budget)},
+                decode_query_lens=query_lens,
                 lora_capture_cases=self.lora_capture_cases,
             )
+        if self.is_last_pp_rank:
+            self.speculator.follow_graphs(query_lens)
 
     @torch.inference_mode()
     def _dummy_sampler_run(self, hidden_states: torch.Tensor) -> None:

@@ -11,8 +11,8 @@ dense. No launcher reads device data, so all can be captured in a CUDA graph.
 from vllm_ddtree.tree.candidates import merge_candidates, top_candidates
 from vllm_ddtree.tree.grower import grow_tree
 from vllm_ddtree.tree.layout import lay_out
+from vllm_ddtree.tree.links import conditional_edges, marginal_edges, spine_of
 from vllm_ddtree.tree.lookup import find_lookup
-from vllm_ddtree.tree.marginals import marginal_edges
 from vllm_ddtree.tree.mixture import mix_in_lookup
 from vllm_ddtree.tree.structs import (
     Accepted,
@@ -40,6 +40,7 @@ __all__ = [
     "Noise",
     "Origin",
     "accept",
+    "conditional_edges",
     "find_lookup",
     "grow_tree",
     "lay_out",
@@ -47,5 +48,6 @@ __all__ = [
     "merge_candidates",
     "mix_in_lookup",
     "retrace",
+    "spine_of",
     "top_candidates",
 ]

@@ -21,12 +21,12 @@ _FLATTENING = 0.12
 
 def noise_weights(
     temperature: torch.Tensor,  # [N] float32
-    depth: torch.Tensor,  # [N] integers, from 1
+    depth: torch.Tensor | int,  # [N] integers, from 1
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Weights of the drafter's logits and of the noise; exactly (1, 0) at temperature 0."""
     base, per_depth = ERROR_SCALE
     heat = temperature.clamp(max=HOTTEST)
     squared = heat * heat
     logit_weights = (_FLATTENING * squared).add_(1).reciprocal_()
-    noise = squared.add_(heat).div_((per_depth * depth).add_(base))
+    noise = squared.add_(heat).div_(per_depth * depth + base)
     return logit_weights, noise.mul_(logit_weights)

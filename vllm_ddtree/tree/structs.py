@@ -122,6 +122,10 @@ class Candidates:
             torch.empty(num_rows, dtype=torch.float32, device=device),
         )
 
+    @property
+    def tensors(self) -> tuple[torch.Tensor, ...]:
+        return self.scores, self.tokens, self.log_total
+
     def num_depths(self, num_reqs: int) -> int:
         """For rows that are request-major, one for each depth."""
         num_rows = self.scores.shape[0]

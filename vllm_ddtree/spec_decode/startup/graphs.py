@@ -48,7 +48,7 @@ def widen_capture_sizes(config: "VllmConfig") -> None:
         compilation.max_cudagraph_capture_size = None
     elif defaults.max_prefill_tokens is None:
         # The drafter's graphs end where the target's do, and its block may be wider than a tree.
-        block = config.speculative_config.speculator_config.num_query_tokens
+        block = config.speculative_config.speculator_config.block_size or 0
         if block > 2 * (config.num_speculative_tokens + 1):
             prefill_ceiling = min(max_num_reqs * block, defaults.legacy_max_tokens)
     if compilation.max_decode_cudagraph_capture_tokens is None:

@@ -1,103 +1,105 @@
 """The `ddtree` method as vLLM's configuration sees it. Loaded in every process, so kept light."""
 
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
-from vllm.v1.worker.gpu.spec_decode.dflash.config import DFlashSpeculatorConfig
+from vllm.v1.worker.gpu.spec_decode.speculator_config import DraftModelSpeculatorConfig
 
 from vllm_ddtree.config import DEFAULT_BUDGET, TreeOptions, check_budget, parse_options
-from vllm_ddtree.spec_decode.startup import engine_config, files, pairing, support
+from vllm_ddtree.spec_decode.startup import drafter, engine_config, files, pairing, support
+from vllm_ddtree.spec_decode.startup.families import family_of
 
 if TYPE_CHECKING:
     from vllm.config import SpeculativeConfig
 
+_PROPOSERS = "vllm_ddtree.spec_decode.propose"
+_TREE_FIELDS = ("custom_method", "num_speculative_tokens", "num_speculative_tokens_per_batch_size")
 
-class TreeMethod(DFlashSpeculatorConfig):
-    """vLLM rebuilds this on every access, so its only state is the speculative config."""
 
-    speculator_class = "vllm_ddtree.spec_decode.propose.dflash.DFlashProposer"
-    supported_options = frozenset({"speculator_options"})
-    supports_watermarking = False
+class _AnyMethod(str):
+    """vLLM serves a drafter in place of its target only under a method based on the drafter's."""
+
+    def __ne__(self, other: object) -> bool:
+        return False
+
+
+class TreeMethod(DraftModelSpeculatorConfig):
+    """Sets a speculative config up. Its `method` becomes the drafter's own, as vLLM expects."""
+
+    base_method = _AnyMethod("dflash")
+    speculator_class = f"{_PROPOSERS}.dflash.DFlashProposer"  # until the drafter is known
+    supported_options = frozenset({"speculator_options", *drafter.STOCK_OPTIONS})
+
+    def __new__(cls, spec: "SpeculativeConfig") -> Any:
+        chain = drafter.as_chain(spec, spec.method, spec.speculator_options["draft_depth"])
+        return _on_top_of(type(chain.speculator_config))(spec, chain)
 
     @classmethod
-    def default_model(cls, spec: "SpeculativeConfig") -> str | None:
-        if drafter := spec.get_subfolder_checkpoint("dflash", required=False):
-            return drafter
-        raise ValueError(
-            'the ddtree method needs a DFlash drafter; add "model": "FOLDER_OR_HUB_NAME" to the '
-            "speculative config"
-        )
+    def default_model(cls, spec: "SpeculativeConfig") -> str:
+        return drafter.find_in_target(spec, _typed_options(spec))
 
     @classmethod
     def configure(cls, spec: "SpeculativeConfig") -> None:
         # Typing mistakes are reported before anything is downloaded.
-        spec.num_speculative_tokens = spec.num_speculative_tokens or DEFAULT_BUDGET
-        check_budget(spec.num_speculative_tokens)
-        parse_options(spec.speculator_options, spec.num_speculative_tokens)
+        options = _typed_options(spec)
+        support.check_drafting(spec)
         files.check_config(spec.model)
         engine_config.install()
-        super().configure(spec)
-
-    @classmethod
-    def adapt_draft_model_config(cls, spec: "SpeculativeConfig") -> None:
-        drafter = spec.draft_model_config
-        has_dflash_config = getattr(drafter.hf_config, "dflash_config", None) is not None
-        if drafter.speculator_config_class is None and not has_dflash_config:
-            raise ValueError(
-                f"{drafter.model} is not a DFlash drafter: its config.json describes a "
-                f"{drafter.architecture}, with no dflash_config; pick the target's DFlash drafter"
-            )
-        super().adapt_draft_model_config(spec)
-
-    @classmethod
-    def resolve_num_speculative_tokens(cls, spec: "SpeculativeConfig") -> None:
-        """Any budget fits any drafter."""
-
-    @classmethod
-    def apply_options(cls, spec: "SpeculativeConfig") -> None:
-        support.check_drafting(spec)
-        spec.draft_model_config.hf_config.block_size = _read_block_size(spec)
-        pairing.check_pair(spec)
-        options = parse_options(spec.speculator_options, spec.num_speculative_tokens)
+        chain = drafter.configure_chain(spec, options)
+        vars(spec).update(vars(chain), **{name: getattr(spec, name) for name in _TREE_FIELDS})
+        options = options.model_copy(update={"draft_depth": chain.num_speculative_tokens})
         spec.speculator_options = options.model_dump()
+        pairing.check_pair(spec)
+
+
+def _typed_options(spec: "SpeculativeConfig") -> TreeOptions:
+    spec.num_speculative_tokens = spec.num_speculative_tokens or DEFAULT_BUDGET
+    check_budget(spec.num_speculative_tokens)
+    return parse_options(spec.speculator_options, spec.num_speculative_tokens)
+
+
+class TreeDrafting(DraftModelSpeculatorConfig):
+    """What `speculator_config` gives: the drafter's own, but for what trees change.
+
+    vLLM rebuilds this on every access, so its only state is the speculative config.
+    """
+
+    supports_watermarking = False
+
+    def __init__(self, spec: "SpeculativeConfig", chain: "SpeculativeConfig") -> None:
+        super().__init__(chain)
+        self.budget: int = spec.num_speculative_tokens
+        self.depth: int = chain.num_speculative_tokens  # the longest path that the drafter gives
+        self.family = family_of(chain)
+        self.options = TreeOptions.model_construct(**spec.speculator_options)
 
     @property
-    def options(self) -> TreeOptions:
-        return TreeOptions.model_construct(**self.spec_config.speculator_options)
+    def speculator_class(self) -> str:
+        return f"{_PROPOSERS}.{self.family.proposer}"
 
     @property
-    def num_query_tokens(self) -> int:
-        # The block is bidirectional, so drafting less than all of it would change every score.
-        return self.spec_config.draft_model_config.hf_config.block_size
+    def block_size(self) -> int | None:
+        """The rows of a request's pass, for a drafter that gives all depths in one."""
+        return self.num_query_tokens if self.parallel_drafting else None
 
     @property
-    def depth(self) -> int:
-        """The longest path that the drafter gives."""
-        return self.num_query_tokens - (0 if self.sample_from_anchor else 1)
+    def num_scheduled_spec_tokens(self) -> int:
+        return self.budget
 
     @property
     def max_num_new_slots_for_drafting(self) -> int:
-        return max(0, self.depth - self.num_speculative_tokens)
+        if self.parallel_drafting:
+            return max(0, self.depth - self.budget)
+        return super().max_num_new_slots_for_drafting
 
     @property
     def prefer_dense_token_history(self) -> bool:
         return self.options.context_lookup
 
     def hash_factors(self) -> list[Any]:
-        return [self.num_speculative_tokens, self.num_query_tokens, self.options.model_dump()]
+        return [*super().hash_factors(), self.budget, self.options.model_dump()]
 
 
-def _read_block_size(spec: "SpeculativeConfig") -> int:
-    drafter = spec.draft_model_config
-    nested = getattr(drafter.hf_config, "dflash_config", None) or {}
-    block_size = nested.get("block_size") or getattr(drafter.hf_config, "block_size", None)
-    if block_size is None:
-        # vLLM drops this field when it converts a config in the speculators format.
-        stored = get_hf_file_to_dict("config.json", drafter.model, drafter.revision) or {}
-        block_size = stored.get("block_size")
-    if not isinstance(block_size, int) or block_size < 2:
-        raise ValueError(
-            f"the config.json of the drafter {drafter.model} has block_size {block_size!r}; "
-            "set it to the block that the drafter was trained with, which is at least 2"
-        )
-    return block_size
+@cache
+def _on_top_of(stock: type) -> type:
+    return type(f"Tree{stock.__name__}", (TreeDrafting, stock), {})

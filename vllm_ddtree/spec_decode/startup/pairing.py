@@ -1,16 +1,20 @@
 """Whether a drafter fits a target, from their configs alone."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from vllm.logger import init_logger
+
+from vllm_ddtree.config import DEFAULT_BUDGET
 
 if TYPE_CHECKING:
     from vllm.config import SpeculativeConfig
 
 logger = init_logger(f"vllm.{__name__}")
 
+_LONG_CHAIN = 7  # few published lines ask for more, but for a whole block
 _ANOTHER_MODEL = "it was trained for another model, so pick this target's drafter"
 
 
@@ -23,8 +27,21 @@ class Finding:
 
 
 def inspect_pair(spec: "SpeculativeConfig") -> list[Finding]:
-    checks = (_hidden_size, _vocabulary, _taps, _mask_token, _rope, _context, _block)
-    return [finding for check in checks for finding in check(spec)]
+    method = spec.speculator_config
+    # An MTP head and a draft model have layers and positions of their own.
+    is_grafted = spec.method not in ("mtp", "draft_model")
+    checks = {
+        _family: True,
+        _hidden_size: is_grafted,
+        _vocabulary: True,
+        _taps: method.uses_aux_hidden_states,
+        _mask_token: method.block_size is not None,
+        _rope: is_grafted,
+        _context: True,
+        _depth: True,
+        _budget: True,
+    }
+    return [finding for check, applies in checks.items() if applies for finding in check(spec)]
 
 
 class MisfitError(ValueError):
@@ -48,6 +65,11 @@ def check_pair(spec: "SpeculativeConfig") -> None:
             logger.warning_once("ddtree may accept little: %s.", finding.detail)
 
 
+def _family(spec: "SpeculativeConfig") -> Iterator[Finding]:
+    name = spec.speculator_config.family.name
+    yield Finding("family", "ok", f'{name}, which stock vLLM runs as "{spec.method}"')
+
+
 def _hidden_size(spec: "SpeculativeConfig") -> Iterator[Finding]:
     config = spec.draft_model_config.hf_config
     found = getattr(config, "target_hidden_size", None) or config.hidden_size
@@ -60,7 +82,7 @@ def _hidden_size(spec: "SpeculativeConfig") -> Iterator[Finding]:
 
 
 def _vocabulary(spec: "SpeculativeConfig") -> Iterator[Finding]:
-    config = spec.draft_model_config.hf_config
+    config = spec.draft_model_config.hf_text_config
     found, expected = config.vocab_size, spec.target_model_config.get_vocab_size()
     detail = f"the drafter's vocabulary has {found} tokens but the target's has {expected}"
     if found == expected:
@@ -84,7 +106,9 @@ def _taps(spec: "SpeculativeConfig") -> Iterator[Finding]:
     nested = getattr(config, "dflash_config", None) or {}
     trained_on = nested.get("num_target_layers", getattr(config, "num_target_layers", None))
     reads = f"the outputs of layers {layers}, counted from 0"
-    if not layers:
+    if not layers and spec.method == "eagle3":
+        yield Finding("tapped layers", "ok", "vLLM's three for this target")
+    elif not layers:
         detail = "the drafter names no dflash_config.target_layer_ids, so vLLM's defaults are read"
         yield Finding("tapped layers", "warning", detail)
     elif min(layers) < -1 or max(layers) >= num_layers:
@@ -99,11 +123,13 @@ def _taps(spec: "SpeculativeConfig") -> Iterator[Finding]:
 
 
 def _mask_token(spec: "SpeculativeConfig") -> Iterator[Finding]:
-    config = spec.draft_model_config.hf_config
-    nested = getattr(config, "dflash_config", None) or {}
-    token = nested.get("mask_token_id", getattr(config, "mask_token_id", None))
+    from vllm.v1.worker.gpu.spec_decode.utils import get_parallel_drafting_token_id
+
+    config, token = spec.draft_model_config.hf_config, None
+    with suppress(TypeError, ValueError):
+        token = get_parallel_drafting_token_id(config)
     size = max(spec.target_model_config.get_vocab_size(), config.vocab_size)
-    if isinstance(token, int) and 0 <= token < size:
+    if token is not None and 0 <= token < size:
         yield Finding("mask token", "ok", str(token))
     else:
         detail = f"dflash_config.mask_token_id is {token}, but must be from 0 to {size - 1}"
@@ -140,6 +166,22 @@ def _context(spec: "SpeculativeConfig") -> Iterator[Finding]:
         yield Finding("context length", "ok", f"{served} tokens")
 
 
-def _block(spec: "SpeculativeConfig") -> Iterator[Finding]:
+def _depth(spec: "SpeculativeConfig") -> Iterator[Finding]:
     method = spec.speculator_config
-    yield Finding("block size", "ok", f"{method.num_query_tokens}, so depth {method.depth}")
+    if method.block_size is None:
+        yield Finding("draft depth", "ok", f"{method.depth}, a pass each")
+    else:
+        yield Finding("block size", "ok", f"{method.block_size}, so depth {method.depth}")
+
+
+def _budget(spec: "SpeculativeConfig") -> Iterator[Finding]:
+    """Someone who changed only the method has left a chain's length where the budget goes."""
+    method = spec.speculator_config
+    looks_like_a_chain = method.budget <= max(method.depth, _LONG_CHAIN)
+    is_adaptive = method.options.budget_policy == "adaptive"
+    if is_adaptive and looks_like_a_chain and method.budget < DEFAULT_BUDGET:
+        detail = (
+            f"num_speculative_tokens is {method.budget}, which here counts the nodes of the whole "
+            f"tree, not its depth; leave it out, and trees adapt up to {DEFAULT_BUDGET} nodes"
+        )
+        yield Finding("budget", "warning", detail)

@@ -20,7 +20,13 @@ KV_CACHE_DTYPES = ("auto", "float16", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2")
 _KV_CONNECTORS = ("OffloadingConnector",)
 # Without its fused decoder, this is the state of any hybrid.
 _KIMI_STATE = "vllm.models.kimi_k3.nvidia.model_state.KimiK3ModelState"
-_PLAIN_DFLASH = "vllm.v1.worker.gpu.spec_decode.dflash.config.DFlashSpeculatorConfig"
+# These say how a chain is drawn or judged. The target's own picks judge a tree.
+_CHAIN_OPTIONS = {
+    "enable_adaptive_verification": False,
+    "use_local_argmax_reduction": False,
+    "rejection_sample_method": "standard",
+    "draft_sample_method": "greedy",
+}
 
 
 class Refusal(ValueError):
@@ -28,7 +34,8 @@ class Refusal(ValueError):
 
 
 def refuse(setting: str, reason: str, fix: str = "turn it off") -> Refusal:
-    refusal = Refusal(f'ddtree cannot run with {setting}: {reason}; {fix} or use "dflash"')
+    stock = 'the drafter\'s own method, such as "dflash"'
+    refusal = Refusal(f"ddtree cannot run with {setting}: {reason}; {fix} or use {stock}")
     refusal.cause = f"{setting}: {reason}"
     return refusal
 
@@ -39,23 +46,17 @@ def step_backend(options: TreeOptions, device: torch.device) -> Backend:
 
 
 def check_drafting(spec: "SpeculativeConfig") -> None:
-    """Refuse drafters and speculative options that assume a chain."""
-    drafter = spec.draft_model_config
-    if drafter.speculator_config_class not in (None, _PLAIN_DFLASH):
+    """Drop the speculative options that a tree has no use for, and refuse those it would break."""
+    if spec.prefill_context_kv_only:
+        raise refuse("prefill_context_kv_only=True", "nothing would be drafted", "remove it")
+    if spec.rejection_sample_method == "synthetic":
         raise refuse(
-            f"the drafter {drafter.model} ({drafter.architecture})",
-            "its extra heads would be ignored",
-            "pick a plain DFlash drafter",
+            "rejection_sample_method='synthetic'", "it accepts tokens at random", "remove it"
         )
-    for name, default in (
-        ("enable_adaptive_verification", False),
-        ("use_local_argmax_reduction", False),
-        ("prefill_context_kv_only", False),
-        ("rejection_sample_method", "standard"),
-        ("draft_sample_method", "greedy"),
-    ):
+    for name, default in _CHAIN_OPTIONS.items():
         if (value := getattr(spec, name)) != default:
-            raise refuse(f"{name}={value!r}", "it is an option of chain drafting", "remove it")
+            logger.warning_once("ddtree ignores %s=%r, an option of chains.", name, value)
+            setattr(spec, name, default)
 
 
 def check_watermark(config: "VllmConfig") -> None:
@@ -157,7 +158,8 @@ def degrade(config: "VllmConfig") -> TreeOptions:
             "ddtree drafts a chain of %d tokens for this target, not a tree: %s.", budget, reason
         )
         spec.num_speculative_tokens = budget
-        return TreeOptions(budget_policy="fixed", context_lookup=False, kernels=options.kernels)
+        chain = {"max_depth": None, "budget_policy": "fixed", "context_lookup": False}
+        return options.model_copy(update=chain)
     if options.budget_policy == "adaptive":
         if ranks_draft_together(spec):
             reason = "the data-parallel ranks of a MoE must all draft in the same steps"

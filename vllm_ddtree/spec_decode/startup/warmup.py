@@ -18,11 +18,14 @@ from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import get_eagle3_aux_lay
 if TYPE_CHECKING:
     from vllm_ddtree.spec_decode.assembly import RunnerParts
 
+_USUAL_TAPS = 3  # what vLLM taps for a drafter that names no layers
+
 
 def sample_widest_trees(runner: "RunnerParts", like: torch.Tensor) -> None:
     """`like` has the width and dtype of the LM head's input. No KV is touched."""
     # A real step holds its hidden states and the drafter's taps while it samples.
-    num_taps = len(get_eagle3_aux_layers_from_config(runner.speculative_config) or ())
+    taps = get_eagle3_aux_layers_from_config(runner.speculative_config)
+    num_taps = (len(taps) if taps else _USUAL_TAPS) * runner.use_aux_hidden_state_outputs
     states = like.new_zeros(1 + num_taps, runner.max_num_tokens, like.shape[1])
     for num_rows, params in _cases(runner):
         step = runner.layout.begin(_tree_batch(runner, num_rows), runner.speculator.tree, [])

@@ -13,17 +13,17 @@ def top_candidates(
     noise: Noise | None = None,
     *,
     token_offset: int = 0,
-    token_ids: torch.Tensor | None = None,  # [V] int64, distinct
+    token_ids: torch.Tensor | None = None,  # [V] or [N, V] int64, distinct in a row
     backend: Backend,
 ) -> Candidates:
     """The `k` best tokens of each row; `k` may exceed V.
 
-    Column c is token `token_ids[c]` of a reduced vocabulary, or else `token_offset + c`. A score
-    of NaN counts as -inf, and one of +inf as the largest float32.
+    Column c is token `token_ids[..., c]` of a reduced vocabulary, or else `token_offset + c`. A
+    score of NaN counts as -inf, and one of +inf as the largest float32.
     """
     if k < 1:
         raise ValueError(f"k is {k}, but at least 1 candidate is needed")
-    if token_ids is not None and token_ids.shape != logits.shape[1:]:
+    if token_ids is not None and token_ids.shape not in (logits.shape, logits.shape[1:]):
         raise ValueError(
             f"token_ids has shape {tuple(token_ids.shape)} for {logits.shape[1]} columns of "
             "logits; give one id for each column"

@@ -5,7 +5,7 @@ import torch
 from vllm_ddtree.tree.native import address, bind
 from vllm_ddtree.tree.structs import Candidates, Noise
 
-_top_candidates = bind("tree_candidates", "top_candidates", 16)
+_top_candidates = bind("tree_candidates", "top_candidates", 17)
 
 
 def top_candidates(
@@ -40,6 +40,7 @@ def top_candidates(
         k,
         token_offset,
         0 if token_ids is None else address(token_ids, torch.int64),
+        vocab_size if token_ids is not None and token_ids.ndim == 2 else 0,
         *noise_arguments,
         out.scores.data_ptr(),
         out.tokens.data_ptr(),

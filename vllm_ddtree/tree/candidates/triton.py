@@ -52,6 +52,7 @@ def top_candidates(
     shared = (logits, logits.stride(0), vocab_size, token_offset, token_ids, *noise_tensors)
     constants = {
         "USE_FP64": noise is not None and noise.use_fp64,
+        "IDS_BY_ROW": token_ids is not None and token_ids.ndim == 2,
         "COLUMNS": columns,
         "SCAN_COLUMNS": scan_columns,
         "GROUP_SIZE": group_size,
@@ -123,12 +124,15 @@ def _scan_kernel(
     scratch: tl.tensor,
     log_totals: tl.tensor,
     USE_FP64: tl.constexpr,
+    IDS_BY_ROW: tl.constexpr,
     COLUMNS: tl.constexpr,
     SCAN_COLUMNS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
     row, scan = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    if IDS_BY_ROW:
+        token_ids += row * vocab_size
     group = scan * (SCAN_COLUMNS // GROUP_SIZE) + tl.arange(0, SCAN_COLUMNS // GROUP_SIZE)
     column = group[:, None] * GROUP_SIZE + tl.arange(0, GROUP_SIZE)[None, :]
     scores, tokens = _score(
@@ -169,12 +173,15 @@ def _select_kernel(
     out_log_total: tl.tensor,
     k: tl.tensor,
     USE_FP64: tl.constexpr,
+    IDS_BY_ROW: tl.constexpr,
     COLUMNS: tl.constexpr,
     SCAN_COLUMNS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
+    if IDS_BY_ROW:
+        token_ids += row * vocab_size
     scan = tl.arange(0, COLUMNS // SCAN_COLUMNS)
     log_totals += row * (COLUMNS // SCAN_COLUMNS)
     totals = tl.load(log_totals + scan, scan * SCAN_COLUMNS < vocab_size, other=-float("inf"))

@@ -1,19 +1,21 @@
-"""The marginals' edges on a CPU, by csrc/host/growth.cpp."""
+"""Linked lists on a CPU, by csrc/host/growth.cpp."""
 
 import torch
 
 from vllm_ddtree.tree.native import address, bind, edge_arguments
 from vllm_ddtree.tree.structs import Candidates, Edges
 
-_marginal_edges = bind("growth", "marginal_edges", 11)
+_link_lists = bind("growth", "link_lists", 13)
 
 
-def marginal_edges(candidates: Candidates, out: Edges) -> None:
-    _marginal_edges(
+def link_lists(candidates: Candidates, parents: torch.Tensor | None, out: Edges) -> None:
+    _link_lists(
         *edge_arguments(out),
         address(candidates.scores, torch.float32),
         address(candidates.tokens, torch.int64),
         address(candidates.log_total, torch.float32),
+        0 if parents is None else address(parents, torch.int64),
+        1 if parents is None else parents.shape[2],
         out.tokens.shape[0],
         out.depth,
         out.fan_out,
