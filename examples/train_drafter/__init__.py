@@ -1,1 +1,1 @@
-"""Distils a small DFlash drafter from a Llama- or Qwen-style target."""
+"""Distils a small DFlash, DSpark or EAGLE-3 drafter from a Llama- or Qwen-style target."""

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -11,6 +12,7 @@ from examples.train_drafter.storage import restore, store
 from examples.train_drafter.target import Answer, Target
 
 _TEMPERATURES = (0.0, 0.0, 0.0, 0.7)  # batches take turns
+_SOURCE = "source.pt"
 
 
 def plan_batches(prompt_sets: Sequence[Sequence[list[int]]], size: int) -> list[list[list[int]]]:
@@ -53,5 +55,28 @@ def collect_answers(
             shards.append(restore(paths[number]))
             tokens = sum(len(answer["final"]) for shard in shards for answer in shard["answers"])
             allowance.set_postfix_str(f"{tokens:,} tokens")
+    return _unpack(shards), shards[-1]["spent"]
+
+
+def record_source(folder: Path, target_name: str, taps: Sequence[int]) -> None:
+    """Note whose answers `folder` holds, so that another run can borrow them."""
+    store(folder / _SOURCE, (target_name, list(taps)))
+
+
+def borrow_answers(folder: Path, target_name: str, taps: Sequence[int]) -> list[Answer]:
+    """The answers in the work folder of another run."""
+    paths = sorted(folder.glob("answers-*.pt"))
+    if not paths or not (folder / _SOURCE).exists():
+        raise ValueError(f"{folder} holds no answers; give the --out of a run with --prompts")
+    their_name, their_taps = restore(folder / _SOURCE)
+    if (their_name, their_taps) != (target_name, list(taps)):
+        raise ValueError(
+            f"{folder} holds layers {their_taps} of {their_name}, but this drafter needs "
+            f"layers {list(taps)} of {target_name}; give --prompts instead"
+        )
+    return _unpack([restore(path) for path in paths])
+
+
+def _unpack(shards: Sequence[dict[str, Any]]) -> list[Answer]:
     answers = [Answer(**answer) for shard in shards for answer in shard["answers"]]
-    return [answer for answer in answers if answer.num_roots], shards[-1]["spent"]
+    return [answer for answer in answers if answer.num_roots]

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
-from examples.train_drafter.drafter import Drafter
+from examples.train_drafter.student import Student
 from examples.train_drafter.target import Answer
 
-_ROOTS = 32  # drawn from each answer at each visit
 _OUTLIERS = 32  # directions of the features that whitening damps
 _FREQUENT, _DRAWN = 1024, 768  # tokens in the softmax, beside those of the text itself
 _COLDEST = 0.45  # greedy answers still teach the runners-up, which fill a tree's side branches
@@ -50,14 +49,15 @@ class Objective:
         rare = counts.index_fill(0, self.frequent, 0).sqrt()
         self.draw_odds = 2 * rare / rare.sum().clamp(min=1) + 1 / len(head)
 
-    def __call__(self, drafter: Drafter, answer: Answer) -> torch.Tensor:
+    def __call__(self, drafter: Student, answer: Answer) -> torch.Tensor:
         device = self.head.device
         drawn = self.draw_odds.multinomial(_DRAWN, replacement=True)
         head = self.head[torch.cat([self.frequent, answer.tokens, drawn]).unique().to(device)]
         teacher = (answer.final.to(head) @ head.T).float() / max(answer.temperature, _COLDEST)
 
-        roots = torch.randperm(answer.num_roots)[:_ROOTS].to(device)
-        features = self.whitening(answer.features.to(device))
+        roots = torch.randperm(answer.num_roots)[: drafter.roots_per_answer].to(device)
+        features = answer.features.to(device)
+        features = self.whitening(features) if drafter.learns_fc else features.float()
         hidden = drafter(answer.tokens.to(device), features, answer.prompt_len + roots)
         student = (hidden @ head.T).log_softmax(-1, dtype=torch.float32)
 
@@ -65,4 +65,4 @@ class Objective:
         rows = roots[:, None] + depths
         losses = -(teacher.softmax(-1)[rows.clamp(max=answer.num_roots - 1)] * student).sum(-1)
         weights = (-depths / 3).softmax(0)  # an early miss costs the whole path
-        return (losses * weights * (rows < answer.num_roots)).sum() / _ROOTS
+        return (losses * weights * (rows < answer.num_roots)).sum() / drafter.roots_per_answer

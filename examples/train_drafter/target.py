@@ -97,7 +97,8 @@ class Target:
         keep_going: Callable[[], bool] = lambda: True,
     ) -> list[Answer]:
         """Answer one batch. `keep_going` is asked after each token, and can cut it short."""
-        count, width = len(prompts), max(map(len, prompts))
+        # Every row is padded: with no mask, transformers picks attention that is slow in CPU bf16.
+        count, width = len(prompts), max(map(len, prompts)) + 1
         total, hidden = width + max_new_tokens, self.config.hidden_size
         pads = [width - len(prompt) for prompt in prompts]
         tokens = torch.tensor(

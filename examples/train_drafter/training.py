@@ -1,37 +1,39 @@
 """Stage 2: distil the drafter from the answers, with checkpoints."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from examples.train_drafter.allowance import Allowance
-from examples.train_drafter.drafter import Config, Drafter
 from examples.train_drafter.objective import Objective
 from examples.train_drafter.storage import restore, store
+from examples.train_drafter.student import Student
 from examples.train_drafter.target import Answer, Target
 
 _ANSWERS_PER_STEP = 8
 _MATRIX_RATE, _GAIN_RATE = 0.015, 0.008
+_INHERITED_SHARE = 0.25  # of those rates, for weights that start out trained
 _CHECKPOINT_SECONDS = 60
 
 
 class _Muon(torch.optim.Optimizer):
     """Momentum, orthogonalised. torch's own insists on bf16, which most CPUs only emulate."""
 
-    def __init__(self, matrices: Iterable[torch.Tensor], dtype: torch.dtype) -> None:
-        super().__init__(matrices, {"lr": 0.0})
+    def __init__(self, groups: list[dict[str, Any]], dtype: torch.dtype) -> None:
+        super().__init__(groups, {"lr": 0.0})
         self.dtype = dtype
 
     @torch.no_grad()
     def step(self) -> None:
-        (group,) = self.param_groups
-        for matrix in group["params"]:
-            momentum = self.state[matrix].setdefault("momentum", torch.zeros_like(matrix))
-            momentum.lerp_(matrix.grad, 0.1)
-            update = self._orthogonalise(matrix.grad.lerp(momentum, 0.9))
-            matrix.mul_(1 - 0.04 * group["lr"]).sub_(update, alpha=group["lr"])
+        for group in self.param_groups:
+            for matrix in group["params"]:
+                momentum = self.state[matrix].setdefault("momentum", torch.zeros_like(matrix))
+                momentum.lerp_(matrix.grad, 0.1)
+                update = self._orthogonalise(matrix.grad.lerp(momentum, 0.9))
+                matrix.mul_(1 - 0.04 * group["lr"]).sub_(update, alpha=group["lr"])
 
     def _orthogonalise(self, x: torch.Tensor) -> torch.Tensor:
         """Newton-Schulz steps with Jordan's coefficients push all singular values towards 1."""
@@ -44,20 +46,29 @@ class _Muon(torch.optim.Optimizer):
         return x
 
 
+def _groups(drafter: Student, ndim: int) -> list[dict[str, Any]]:
+    """The matrices or the gains: the new ones, then any inherited ones."""
+    named = [(n, p) for n, p in drafter.named_parameters() if p.ndim == ndim and p.requires_grad]
+    new = [p for name, p in named if name not in drafter.inherited]
+    old = [p for name, p in named if name in drafter.inherited]
+    groups: list[dict[str, Any]] = [{"params": new}]
+    if old:
+        groups.append({"params": old, "share": _INHERITED_SHARE})
+    return groups
+
+
 def train(
     target: Target,
-    config: Config,
+    drafter: Student,
     answers: Sequence[Answer],
     checkpoint: Path,
     seconds: float,
     max_steps: int | None = None,
-) -> Drafter:
+) -> None:
     """Train until the time or the steps run out; the learning rate falls towards the nearer end."""
-    torch.manual_seed(0)
-    drafter, objective = Drafter(config, target.embedding), Objective(answers, target.head)
-    muon = _Muon([p for p in drafter.parameters() if p.ndim == 2], target.dtype)
-    gains = [p for p in drafter.parameters() if p.ndim == 1]
-    adam = torch.optim.Adam(gains, betas=(0.9, 0.95))
+    objective = Objective(answers, target.head)
+    muon = _Muon(_groups(drafter, ndim=2), target.dtype)
+    adam = torch.optim.Adam(_groups(drafter, ndim=1), betas=(0.9, 0.95))
     parts = {"drafter": drafter, "muon": muon, "adam": adam}
 
     step, spent = 0, 0.0
@@ -79,8 +90,9 @@ def train(
         while (allowance.has_time() or not step) and (max_steps is None or step < max_steps):
             done = min(1.0, max(allowance.spent / seconds, step / (max_steps or torch.inf)))
             rate = min((step + 1) / 10, 1.0, (1.02 - done) / 0.6)
-            muon.param_groups[0]["lr"] = _MATRIX_RATE * rate
-            adam.param_groups[0]["lr"] = _GAIN_RATE * rate
+            for optimizer, peak in ((muon, _MATRIX_RATE), (adam, _GAIN_RATE)):
+                for group in optimizer.param_groups:
+                    group["lr"] = peak * rate * group.get("share", 1.0)
 
             torch.manual_seed(step)  # so a resumed run draws what an unbroken one would
             batch = [answers[index] for index in torch.randperm(len(answers))[:_ANSWERS_PER_STEP]]
@@ -102,5 +114,5 @@ def train(
         save()
 
     drafter.requires_grad_(False)
-    drafter.fc.weight.copy_(objective.whitening.fold_into(drafter.fc.weight))
-    return drafter
+    if drafter.learns_fc:
+        drafter.fc.weight.copy_(objective.whitening.fold_into(drafter.fc.weight))

@@ -1,5 +1,9 @@
+import inspect
 import json
 import random
+from functools import partial
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +13,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 from examples.train_drafter import training
 from examples.train_drafter.__main__ import main
 from examples.train_drafter.drafter import Drafter
+from examples.train_drafter.eagle3 import choose_vocabulary
+from examples.train_drafter.families import make_plan
 from examples.train_drafter.objective import Whitening
 from examples.train_drafter.target import Target
 from tests import engines
@@ -56,9 +62,11 @@ def llama(tmp_path_factory):
     return folder
 
 
-def run(target, prompts, out, *more, steps=4):
-    files = ["--target", target, "--prompts", prompts, "--out", out]
-    sizes = ["--layers", 1, "--block-size", 4, "--batch-size", 8, "--max-new-tokens", 24]
+def run(target, prompts, out, *more, steps=4, shape=("--layers", 1, "--block-size", 4)):
+    """`prompts` is a file of them, or the folder of a run whose answers are borrowed."""
+    source = "--answers-from" if prompts.is_dir() else "--prompts"
+    files = ["--target", target, source, prompts, "--out", out]
+    sizes = [*shape, "--batch-size", 8, "--max-new-tokens", 24]
     limits = ["--minutes", 600, "--max-steps", steps, "--device", "cpu"]
     main(list(map(str, [*files, *sizes, *limits, *more])))
     return load_file(out / "model.safetensors")
@@ -68,6 +76,13 @@ def run(target, prompts, out, *more, steps=4):
 def trained(prompts, tmp_path_factory):
     out = tmp_path_factory.mktemp("drafter")
     run(qwen.miniature().target, prompts / "train-a.jsonl", out, steps=30)
+    return out
+
+
+@pytest.fixture(scope="module")
+def backbone(llama, prompts, tmp_path_factory):
+    out = tmp_path_factory.mktemp("backbone")
+    run(llama, prompts / "train-a.jsonl", out)
     return out
 
 
@@ -93,9 +108,13 @@ def test_whitening_folds_into_the_first_matrix(llama):
     torch.testing.assert_close(folded, whitening(features) @ weight.T, rtol=1e-4, atol=1e-4)
 
 
-def test_an_interrupted_run_ends_with_the_same_weights(llama, prompts, tmp_path, monkeypatch):
-    arguments = (llama, prompts / "train-a.jsonl")
-    expected = run(*arguments, tmp_path / "whole")
+@pytest.mark.parametrize("family", ["dflash", "dspark", "eagle3"])
+def test_an_interrupted_run_ends_with_the_same_weights(
+    llama, prompts, backbone, family, tmp_path, monkeypatch
+):
+    own = ["--backbone", backbone] if family == "dspark" else ["--block-size", 4]
+    resume = partial(run, llama, prompts / "train-a.jsonl", shape=["--family", family, *own])
+    expected = resume(tmp_path / "whole")
 
     def interrupt(owner, name, at):
         original, calls = getattr(owner, name), []
@@ -113,12 +132,13 @@ def test_an_interrupted_run_ends_with_the_same_weights(llama, prompts, tmp_path,
     batches, steps = interrupt(Target, "answer", 2), interrupt(torch.Tensor, "backward", 3)
     for _ in range(2):
         with pytest.raises(SystemExit, match="same command to resume"):
-            run(*arguments, tmp_path / "broken")
-    torch.testing.assert_close(run(*arguments, tmp_path / "broken"), expected, rtol=0, atol=0)
+            resume(tmp_path / "broken")
+    torch.testing.assert_close(resume(tmp_path / "broken"), expected, rtol=0, atol=0)
     assert (len(batches), len(steps)) == (3 + 1, 4 + 1)  # only the interrupted ones were redone
 
+    other = ["--markov-rank", 2] if family == "dspark" else ["--block-size", 3]
     with pytest.raises(SystemExit, match="holds a run with another target, prompts or sizes"):
-        run(*arguments, tmp_path / "broken", "--layers", 2)
+        resume(tmp_path / "broken", *other)
 
 
 def test_a_spent_allowance_stops_both_stages(llama, prompts, tmp_path):
@@ -139,6 +159,58 @@ def test_bad_prompts_are_named(llama, tmp_path, content, options, message):
     (tmp_path / "p.jsonl").write_text(content)
     with pytest.raises(SystemExit, match=message):
         run(llama, tmp_path / "p.jsonl", tmp_path, *options)
+
+
+def test_max_batches_ends_answering(llama, prompts, tmp_path):
+    run(llama, prompts / "train-a.jsonl", tmp_path, "--max-batches", 2, steps=1)
+    assert len(list(tmp_path.glob("work/answers-*"))) == 2
+
+
+def test_borrowed_answers_teach_the_same(llama, backbone, tmp_path):
+    expected = load_file(backbone / "model.safetensors")
+    torch.testing.assert_close(run(llama, backbone, tmp_path), expected, rtol=0, atol=0)
+    assert not list(tmp_path.glob("work/answers-*"))
+
+
+def test_only_this_targets_answers_can_be_borrowed(llama, trained, tmp_path):
+    with pytest.raises(SystemExit, match=r"holds layers .* but this drafter needs"):
+        run(llama, trained, tmp_path)
+    with pytest.raises(SystemExit, match="holds no answers"):
+        run(llama, tmp_path, tmp_path)
+
+
+def test_options_that_do_not_fit_are_named(llama, backbone, trained, tmp_path):
+    for options, message in [
+        (["eagle3", "--layers", 2], "eagle3 has no --layers"),
+        (["dflash", "--markov-rank", 2], "dflash has no --markov-rank"),
+        (["dspark", "--backbone", backbone, "--layers", 1], "has its own sizes"),
+        (["dspark", "--backbone", trained], r"hidden_size is \d+ but should be 32"),
+        (["dspark", "--backbone", llama], "give a DFlash drafter"),
+    ]:
+        with pytest.raises(SystemExit, match=message):
+            run(llama, backbone, tmp_path, shape=["--family", *options])
+
+
+def test_dspark_starts_as_its_backbone(llama, backbone):
+    target = Target(str(llama), CPU)
+    drafter = make_plan("dspark", target, {"backbone": backbone}).build([])
+    inputs = torch.arange(40, 50), torch.randn(9, 64), torch.tensor([2, 8])
+    torch.testing.assert_close(drafter(*inputs), Drafter.load(backbone, target.embedding)(*inputs))
+
+
+def test_dspark_keeps_its_backbones_fc_and_tunes_the_rest(llama, backbone, tmp_path):
+    before = load_file(backbone / "model.safetensors")
+    after = run(llama, backbone, tmp_path, shape=["--family", "dspark", "--backbone", backbone])
+    matrices = [name for name in before if before[name].ndim == 2]
+    assert [name for name in matrices if torch.equal(before[name], after[name])] == ["fc.weight"]
+    assert after["markov_head.markov_w2.weight"].any()
+
+
+def test_the_draft_vocabulary_is_the_commonest_tokens_then_the_lowest():
+    answers = [SimpleNamespace(tokens=torch.tensor(t)) for t in ([9, 7, 9], [7, 5, 9])]
+    for size, expected in [(2, [7, 9]), (5, [0, 1, 5, 7, 9])]:
+        config = {"vocab_size": 12, "draft_vocab_size": size}
+        assert choose_vocabulary(answers, config).tolist() == expected
 
 
 def test_a_sliding_window_target_is_refused():
@@ -165,3 +237,56 @@ def test_the_drafter_is_accepted_in_an_engine(trained, method):
     assert accepted > counts["vllm:spec_decode_num_drafts"] / 2
     if method == "ddtree":
         engines.assert_side_branches_accepted(answers)
+
+
+def drafts_of(llm, prompt):
+    """The answer, and each draft with the number of tokens that had been emitted before it."""
+    speculator, drafts = engines.runner_of(llm).speculator, []
+    propose = speculator.propose
+
+    def recorded(*args, **kwargs):
+        emitted = inspect.signature(propose).bind(*args, **kwargs).arguments["num_sampled"].item()
+        tokens = propose(*args, **kwargs)
+        drafts.append((emitted + (drafts[-1][0] if drafts else 0), tokens[0].tolist()))
+        return tokens
+
+    with mock.patch.object(speculator, "propose", recorded):
+        (answer,) = engines.generate(llm, [prompt], {"max_tokens": 40})
+    return answer.tokens, [draft for draft in drafts if draft[0] < len(answer.tokens)]
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("dspark", {"markov_rank": 16}), ("eagle3", {"draft_vocab_size": 100})],
+)
+def test_the_stock_method_drafts_what_training_computes(family, options, tmp_path):
+    target = Target(str(qwen.miniature().target), CPU)
+    plan = make_plan(family, target, options)
+    prompts = qwen.prompts([1, 9, 30], ids=qwen.LETTERS)
+    expected = target.answer(prompts, plan.taps, 0.0, 40, torch.Generator())
+    # Large random weights, so that a draft depends on every part. Saving does not round them.
+    torch.manual_seed(0)
+    drafter = plan.build(expected).requires_grad_(False)
+    for weight in drafter.parameters():
+        mean, std = (1, 0.2) if weight.ndim == 1 else (0, weight.shape[1] ** -0.5)
+        weight.copy_(weight.normal_(mean, std).bfloat16())
+        weight[0] = 0  # the miniature's head reads this channel as a bias towards a few tokens
+    drafter.save(tmp_path)
+
+    stock = {"method": family, "model": str(tmp_path), "num_speculative_tokens": drafter.depth}
+    with engines.Engine(qwen.miniature().target, stock) as engine:
+        results = [engine.call(drafts_of, prompt) for prompt in prompts]
+
+    allowed = drafter.vocabulary if family == "eagle3" else torch.arange(len(target.head))
+    theirs, ours = [], []
+    for answer, (tokens, drafts) in zip(expected, results, strict=True):
+        assert tokens == answer.tokens[answer.prompt_len :].tolist()
+        for emitted, draft in drafts:
+            root = answer.prompt_len + emitted - 1
+            text = torch.cat([answer.tokens[: root + 1], torch.tensor(draft)])
+            hidden = drafter(text, answer.features.float(), torch.tensor([root]))[0]
+            ours += allowed[(hidden @ target.head[allowed].T).argmax(-1)].tolist()
+            theirs += draft
+    assert len(set(theirs)) > 20
+    # Features and the Markov tables are stored in bf16, which tips a few near ties.
+    assert sum(a == b for a, b in zip(ours, theirs, strict=True)) > 0.97 * len(theirs)
