@@ -18,6 +18,8 @@ _ARENA_BYTES = 64 << 20
 
 def pack_linear(weight: torch.Tensor, bias: torch.Tensor | None, backend: Backend) -> Linear:
     """`x -> F.linear(x, weight, bias)`, for the weight as it is now."""
+    if not weight.numel():  # a Markov head of rank 0
+        return lambda x: torch.nn.functional.linear(x, weight, bias)
     if backend == "cpp":
         return PackedLinear(weight, bias)
     ops = torch.ops.mkldnn

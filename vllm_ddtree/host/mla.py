@@ -1,6 +1,6 @@
 """The host platform's back end for multi-head latent attention."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
@@ -28,6 +28,7 @@ class HostMLADecodeMetadata(MLACommonDecodeMetadata):
 
 class HostMLAMetadataBuilder(MLACommonMetadataBuilder[MLACommonMetadata]):
     query_len_support: ClassVar = QueryLenSupport.VARLEN
+    supports_non_causal_multi_token_decode: ClassVar = True
 
     def _build_decode(
         self,
@@ -85,12 +86,13 @@ class HostMLAImpl(MLACommonImpl[MLACommonMetadata]):
         keys = self._pages(kv_c_and_k_pe_cache)
         out = query.new_zeros(*query.shape[:2], self.kv_lora_rank)
         scale = layer._k_scale if self._fp8 else None
+        batch = attn_metadata.decode.batch
         paged_attention(
             query,
             keys,
             keys[..., : self.kv_lora_rank],
             out,
-            attn_metadata.decode.batch,
+            batch if attn_metadata.causal else replace(batch, causal=False),
             AttentionParams(self.scale, k_scale=scale, v_scale=scale),
             backend=self.ops_backend,
         )
@@ -168,3 +170,7 @@ class HostMLABackend(MLACommonBackend):
     @staticmethod
     def get_builder_cls() -> type[HostMLAMetadataBuilder]:
         return HostMLAMetadataBuilder
+
+    @classmethod
+    def supports_non_causal(cls) -> bool:
+        return True

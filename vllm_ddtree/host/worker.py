@@ -55,8 +55,9 @@ class HostWorker(Worker):
         with trial.explain_missing_kernels(self.model_config):
             super().load_model(load_dummy_weights=load_dummy_weights)
         recurrent.take_over(self.get_model())
-        if self.model_config.hf_text_config.model_type == "kimi_linear":
-            import_module("vllm_ddtree.host.kimi_linear").take_over(self.get_model())
+        for loaded in filter(None, (self.get_model(), self.get_draft_model())):
+            if type(loaded).__module__.startswith("vllm.models.kimi_k3."):
+                import_module("vllm_ddtree.host.kimi_linear").take_over(loaded)
         self._set_threads()  # vLLM has just cut them to one, as suits a GPU
         self._accelerate()
 

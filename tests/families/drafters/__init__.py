@@ -6,7 +6,7 @@ a drafter picks depends on all its inputs.
 
 from functools import partial
 
-from tests.families.drafters import blocks, stepwise
+from tests.families.drafters import blocks, deepseek, hybrid, stepwise
 from tests.families.drafters.pair import Pair
 
 __all__ = ["DRAFTERS", "Pair"]
@@ -18,8 +18,15 @@ DRAFTERS = {
     "dspark": blocks.dspark,
     "dspark-plain": partial(blocks.dspark, rank=0),
     "dspark-d2t": partial(blocks.dspark, reduced=True),
+    "dspark-recurrent": blocks.dspark_recurrent,
     "xpress": blocks.xpress,
     "eagle": stepwise.eagle,
     "eagle3": stepwise.eagle3,
     "draft-model": stepwise.draft_model,
+    "mtp": deepseek.mtp,
+    "mtp-multi": partial(deepseek.mtp, num_modules=3),
+    "qwen35-mtp": hybrid.mtp,
+    "qwen35-dflash2": hybrid.dflash2,
+    "kimi-eagle3": deepseek.kimi_eagle3,
+    "kimi-dspark": deepseek.kimi_dspark,
 }

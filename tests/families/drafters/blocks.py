@@ -2,7 +2,11 @@
 
 from dataclasses import replace
 
-from tests.families.drafters.pair import noise, qwen3_target, reduced_vocabulary, with_drafter
+import torch
+from torch.nn.functional import pad
+
+from tests.families.drafters import targets
+from tests.families.drafters.pair import noise, with_drafter
 from vllm_ddtree._harness.miniatures import kimi, qwen
 from vllm_ddtree._harness.miniatures.weights import random_tensors
 
@@ -29,7 +33,7 @@ def _dflash_config(architecture, sizes=SIZES, window=None, **own):
 
 
 def _backbone(sizes=SIZES):
-    return {n: t.float() for n, t in random_tensors(kimi.drafter_shapes(sizes), seed=3).items()}
+    return targets.sharpen(random_tensors(kimi.drafter_shapes(sizes), seed=3), loudness=0.5)
 
 
 def _head(prefix, shapes, seed=5):
@@ -68,12 +72,12 @@ def dflash2_tensors(target, sizes=SIZES):
 
 
 def dflash2(folder):
-    target = qwen3_target(folder)
+    target = targets.qwen3(folder)
     return with_drafter(folder, target, "dflash", DEPTH, dflash2_config(), dflash2_tensors(target))
 
 
 def dspine(folder):
-    target = qwen3_target(folder)
+    target = targets.qwen3(folder)
     own = {"transfer_dim": RANK, "message_dim": RANK, "transition_top_k": TOP_K, "causal": True}
     shapes = {f"{name}.weight": (RANK, RANK) for name in ("receiver_gate", "predecessor_gate")}
     shapes |= {"message.weight": (RANK, RANK), "gate_bias": (RANK,)}
@@ -82,13 +86,12 @@ def dspine(folder):
         shapes[f"writes.{index}.weight"] = (HIDDEN, RANK)
     tensors = _backbone() | _head("injection.", shapes)
     for index in range(SIZES.draft_layers):
-        tensors[f"injection.writes.{index}.weight"][0] = 0
+        tensors[f"injection.writes.{index}.weight"].mul_(0.5)[0] = 0
     # The last write carries the parent's bigram scores to the head's rows.
-    before, after = target.bigrams(RANK)
-    head = target.tensor("lm_head.weight")
-    tensors["transfer_codebook"] = before / RANK**0.5
+    tensors["transfer_codebook"] = target.bigrams(RANK)[0] / RANK**0.5
     tensors["injection.message.weight"].mul_(0.3).diagonal().add_(1)
-    tensors[f"injection.writes.{SIZES.draft_layers - 1}.weight"][1:] = head[:, 1:].T @ after
+    last = tensors[f"injection.writes.{SIZES.draft_layers - 1}.weight"]
+    last[:, : len(targets.LIKELY)] = 1.5 * target.directions().T
     config = _dflash_config("DSpineDraftModel", **own)
     return with_drafter(folder, target, "dflash", DEPTH, config, tensors)
 
@@ -96,7 +99,7 @@ def dspine(folder):
 def lilicorr(folder):
     width, heads = 32, 2
     own = {"hidden_size": width, "num_heads": heads, "num_layers": 1, "mlp_ratio": 2.0}
-    own |= {"candidate_topk": 4, "factor_dim": RANK, "vector_eps": 1e-6, "logit_scale": 6.0}
+    own |= {"candidate_topk": TOP_K, "factor_dim": RANK, "vector_eps": 1e-6, "logit_scale": 4.0}
     linears = dict.fromkeys(("token_proj", "pass_hidden_proj", "context_proj"), (width, HIDDEN))
     linears |= dict.fromkeys(("out_head", "in_head", "anchor_out_head"), (RANK, width))
     linears |= {
@@ -122,8 +125,25 @@ def lilicorr(folder):
     }
     own = {f"lilicorr_{key}": value for key, value in own.items()}
     config = _dflash_config("LiLiCorrDraftModel", **own)
-    tensors = _backbone() | _head("lilicorr.", shapes)
-    return with_drafter(folder, qwen3_target(folder), "dflash", DEPTH, config, tensors)
+    target, tensors, head = targets.qwen3(folder), _backbone(), _head("", shapes)
+    _favour_the_ring(tensors, head, target)
+    tensors |= {f"lilicorr.{name}": tensor for name, tensor in head.items()}
+    return with_drafter(folder, target, "dflash", DEPTH, config, tensors)
+
+
+def _favour_the_ring(backbone, head, target):
+    """LiLiCorr's first channels say which token a candidate is. Its edges then match neighbours."""
+    count = len(targets.LIKELY)
+    embeddings = target.embeddings()[targets.LIKELY].double()
+    head["token_proj.weight"].mul_(0.5)[:count] = 6 * torch.linalg.pinv(embeddings).T
+    shifts = {"factor_input_proj": 0, "in_head": 0, "out_head": 1, "anchor_out_head": 1}
+    for name, shift in shifts.items():
+        weight = head[f"{name}.weight"].mul_(0.4)
+        weight[:count, :count] += torch.eye(count).roll(shift, 0)
+    # The anchor's state is the row before its token, whose scores tell which token that is.
+    backbone["fc.weight"][1 : 1 + count] = pad(target.directions(), (0, HIDDEN))
+    head["context_proj.weight"][:count, 1 : 1 + count] += 2 * torch.eye(count)
+    head["anchor_out_head.bias"][:count] = 0.5  # only the edges keep unlikely candidates out
 
 
 def markov_head(target, rank=RANK):
@@ -132,19 +152,32 @@ def markov_head(target, rank=RANK):
 
 
 def dspark(folder, rank=RANK, reduced=False):
-    target = qwen3_target(folder)
+    target = targets.qwen3(folder)
     config = _config("Qwen3DSparkModel", block_size=DEPTH, markov_rank=rank, **_taps(SIZES))
     tensors = _backbone() | (markov_head(target, rank) if rank else {})
     if reduced:
-        tensors |= reduced_vocabulary(target)
+        tensors |= target.reduced_vocabulary()
         name = "markov_head.markov_w2.weight"
         tensors[name] = tensors[name][tensors["t2d"]]
         config["draft_vocab_size"] = len(tensors["d2t"])
     return with_drafter(folder, target, "dspark", DEPTH, config, tensors)
 
 
+def dspark_recurrent(folder):
+    """vLLM's only recurrent head is Mistral Large 4's, which needs a GPU. So this one is ours."""
+    target = targets.qwen3(folder)
+    shapes = {"carry.weight": (RANK, RANK), "read.weight": (RANK, HIDDEN)}
+    tensors = _backbone() | markov_head(target) | _head("recurrence.", shapes)
+    tensors["recurrence.read.weight"][:, 0] = 0
+    config = _config("Qwen3DSparkModel", block_size=DEPTH, markov_rank=RANK, **_taps(SIZES))
+    ours = {"Qwen3DSparkModel": "tests.families.drafters.recurrent_head:RecurrentDSpark"}
+    return with_drafter(
+        folder, target, "dspark", DEPTH, config, tensors, model_class_overrides=ours
+    )
+
+
 def xpress(folder):
-    target, width = qwen3_target(folder), 32
+    target, width = targets.qwen3(folder), 32
     own = {"block_size": DEPTH + 1, "rank": RANK, "mlp_hidden": width, "topc": 16, "num_passes": 3}
     config = _dflash_config("Qwen3XPressModel") | {f"xpress_{k}": v for k, v in own.items()}
     shapes = {

@@ -5,12 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
-
-from vllm_ddtree._harness.miniatures import qwen
-from vllm_ddtree._harness.miniatures.weights import LIKELY_TOKENS
-
-LIKELY = list(LIKELY_TOKENS)
+from safetensors.torch import save_file
 
 
 @dataclass(frozen=True)
@@ -20,53 +15,15 @@ class Pair:
     stock: dict  # the stock method's speculative config
     engine_args: dict = field(default_factory=dict)
 
-
-@dataclass(frozen=True)
-class Target:
-    path: Path
-
-    @property
-    def config(self):
-        config = json.loads((self.path / "config.json").read_text())
-        return config.get("text_config", config)
-
-    def tensors(self):
-        return {n: t.float() for n, t in load_file(self.path / "model.safetensors").items()}
-
-    def tensor(self, ending):
-        (found,) = (t for name, t in self.tensors().items() if name.endswith(ending))
-        return found
-
-    def bigrams(self, rank):
-        """Two [vocab, rank] factors of what a token's embedding alone adds to the next logits.
-
-        A head that starts from them is right more often than chance. Their other columns are noise.
-        """
-        embeddings, head = self.tensor("embed_tokens.weight"), self.tensor("lm_head.weight")
-        before, after = noise(2, len(head), rank, seed=11)
-        before[:, : len(LIKELY)] = embeddings[:, 1:] @ head[LIKELY, 1:].T
-        after *= 0.3 / rank**0.5
-        after[LIKELY, range(len(LIKELY))] = 1
-        return before, after
-
-
-def qwen3_target(folder):
-    return Target(qwen.write(folder / "qwen3").target)
+    def tree_config(self, budget=15, **options):
+        """The stock config, with the method changed and a fixed budget in place of the length."""
+        spec = self.stock | {"method": "ddtree", "num_speculative_tokens": budget}
+        return spec | {"speculator_options": {"budget_policy": "fixed"} | options}
 
 
 def noise(*shape, seed):
     """Of variance 1, and the same on every CPU."""
     return torch.randint(-127, 128, shape, generator=torch.Generator().manual_seed(seed)) / 73.6
-
-
-def reduced_vocabulary(target):
-    """A third of the tokens, with all but one of the likely ones: their head, `d2t` and `t2d`."""
-    head = target.tensor("lm_head.weight")
-    kept = torch.arange(len(head)) % 3 == 1
-    kept[LIKELY] = True
-    kept[LIKELY[-1]] = False
-    (ids,) = kept.nonzero(as_tuple=True)
-    return {"lm_head.weight": head[ids], "d2t": ids - torch.arange(len(ids)), "t2d": kept}
 
 
 def save(folder, config, tensors=None):
