@@ -11,6 +11,7 @@ import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from itertools import zip_longest
 from pathlib import Path
 from statistics import median
@@ -18,7 +19,8 @@ from typing import Any
 
 from benchmarks.contest import Contest, Record, Score, log, write_random_drafter
 from vllm_ddtree.cli import options
-from vllm_ddtree.cli.engines import driver, variants
+from vllm_ddtree.cli.engines import configs, driver, variants
+from vllm_ddtree.cli.engines.drafter import identify
 from vllm_ddtree.cli.engines.machine import choose_platform
 from vllm_ddtree.cli.engines.workload import Run, Workload, evenly_spaced
 from vllm_ddtree.cli.errors import CommandError
@@ -58,19 +60,23 @@ class Suites:
         self.args, self.contest, self.scratch = args, contest, scratch
         self.eval = read_sets(args.folder, "eval-", PROMPTS)
         self.train = read_sets(args.folder, "train-", WARM_UP_PROMPTS)
-        self.drafter = options.models(args)[1]
-        self.dflash = [f"dflash-{length}" for length in args.lengths]
-        self.rivals = ["ddtree", *(RANDOM + name for name in args.random), *args.also]
-        self.under_load = ["plain", *self.dflash, *self.rivals]
+        self.base = options.models(args)[1]
+        self.identify = cache(partial(identify, options.engine_arguments(args), self.base))
+        stock = [f"stock-{length}" for length in args.lengths or ()] or ["stock"]
+        self.stock = [variant.name for variant in variants.choose(stock, self.base, self.identify)]
+        has_folder = "model" in self.base and Path(self.base["model"]).is_dir()
+        random = args.random if has_folder else []
+        self.rivals = ["ddtree", *(RANDOM + name for name in random), *args.also]
+        self.under_load = ["plain", *self.stock, *self.rivals]
         self.record = Record(args.json, {"command": sys.argv[1:]})
 
     def arguments(self, name: str) -> dict[str, Any]:
-        drafter = self.drafter
+        base = self.base
         if name.startswith(RANDOM):
             if not any(self.scratch.iterdir()):
-                write_random_drafter(Path(drafter), self.scratch)
-            drafter = str(self.scratch)
-        config = variants.expand(name.removeprefix(RANDOM), drafter)[0].speculative_config
+                write_random_drafter(Path(base["model"]), self.scratch)
+            base = base | {"model": str(self.scratch)}
+        variant = variants.expand(name.removeprefix(RANDOM), base, self.identify)[0]
         is_loaded = "load" in self.args.suites and name in self.under_load
         arguments = options.engine_arguments(
             self.args,
@@ -78,7 +84,7 @@ class Suites:
             max_num_seqs=max(self.args.concurrency),
             kv_cache_memory_bytes=_LOAD_KV_BYTES if is_loaded else _SMALL_KV_BYTES,
         )
-        return arguments | {"speculative_config": config}
+        return arguments | {"speculative_config": variant.speculative_config}
 
     def start(self, names: Sequence[str]) -> None:
         # Those that a later suite needs stay.
@@ -100,10 +106,10 @@ class Suites:
     ) -> None:
         """Only the fastest of each family in the first pass plays the rounds.
 
-        Every length of dflash plays, since one noisy pass could hand us a weaker peer.
+        Every length of the stock method plays, since one noisy pass could hand us a weaker peer.
         """
         log(title)
-        families = [["plain"], *([name] for name in self.dflash), *families]
+        families = [["plain"], *([name] for name in self.stock), *families]
         names = [name for family in families for name in family]
         self.start(names)
         load = next(iter(loads.values()))
@@ -116,28 +122,28 @@ class Suites:
         )
         best = [max(family, key=lambda name: trial[name].speed) for family in families]
         scores = self.contest.play(best, loads, self.args.rounds)
-        self.report(title, scores, max(self.dflash, key=lambda n: median(scores[n].speeds())))
+        self.report(title, scores, max(self.stock, key=lambda n: median(scores[n].speeds())))
 
-    def report(self, title: str, scores: Mapping[str, Score], dflash: str) -> None:
+    def report(self, title: str, scores: Mapping[str, Score], stock: str) -> None:
         plain = scores["plain"]
-        ratios = ["Over plain", f"Over {dflash}"]
+        ratios = ["Over plain", f"Over {stock}"]
         rows = [["Engine", "Tokens/s", "Range", *ratios, "Tokens a step", "Same answers"]]
         for name, score in scores.items():
             speeds = score.speeds()
             row = [name, f"{median(speeds):.1f}", f"{min(speeds):.1f} to {max(speeds):.1f}"]
-            row += [f"{score.over(plain):.2f}", f"{score.over(scores[dflash]):.2f}"]
+            row += [f"{score.over(plain):.2f}", f"{score.over(scores[stock]):.2f}"]
             rows.append([*row, f"{score.acceptance():.2f}", score.same_answers(plain)])
         self.record.table(title, rows, {name: score.as_json() for name, score in scores.items()})
         if len(plain.runs) > 1:
             rows = [["Engine", *plain.runs]]
             for name, score in scores.items():
                 cells = (
-                    f"{score.over(plain, key):.2f} / {score.over(scores[dflash], key):.2f} / "
+                    f"{score.over(plain, key):.2f} / {score.over(scores[stock], key):.2f} / "
                     f"{score.acceptance(key):.2f}"
                     for key in plain.runs
                 )
                 rows.append([name, *cells])
-            self.record.table(f"{title}, by set: over plain / over {dflash} / tokens a step", rows)
+            self.record.table(f"{title}, by set: over plain / over {stock} / tokens a step", rows)
 
     def by_set(self, count: int, temperature: float) -> dict[str, Workload]:
         return {
@@ -148,7 +154,8 @@ class Suites:
     def greedy(self) -> None:
         families = [["plain-again"]]
         families += [[f"fixed-{budget}" for budget in self.args.budgets], ["ddtree"], ["no-lookup"]]
-        families += [[f"ngram-{length}" for length in self.args.ngram_lengths]]
+        if self.identify().method is not None:  # or else these are the stock method
+            families += [[f"ngram-{length}" for length in self.args.ngram_lengths]]
         families += [[name] for name in self.args.also]
         count = self.args.per_set
         title = f"Batch 1, greedy ({count} prompts a set, {self.args.max_tokens} new tokens)"
@@ -182,7 +189,7 @@ class Suites:
 
     def overhead(self) -> None:
         """Lookup is on, since it is our own work too."""
-        config = variants.fixed_with_lookup(15, self.drafter)
+        config = configs.trees(self.base, 15, budget_policy="fixed")
         changes = {"dtype": "float32", "speculative_config": config}
         self.contest.start({"float32": self.arguments("fixed-15") | changes})
         if "device" not in self.record.data:
@@ -212,9 +219,20 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     # Lookup gains even with a random drafter, so only no-lookup shows what such a drafter costs.
     for flag, names, meaning in (
         ("--also", [], "more variants, named as in `vllm-ddtree bench`"),
-        ("--random", ["ddtree", "no-lookup"], "variants to run under load with a random drafter"),
+        (
+            "--random",
+            ["ddtree", "no-lookup"],
+            "variants to run under load with the drafter's folder shuffled",
+        ),
     ):
         parser.add_argument(flag, nargs="*", default=names, metavar="VARIANT", help=meaning)
+    parser.add_argument(
+        "--lengths",
+        type=options.positive,
+        nargs="+",
+        metavar="N",
+        help="of the drafter's stock method (default: those of `vllm-ddtree bench`)",
+    )
     for flag, default, meaning in (
         ("--rounds", 5, "rounds"),
         ("--per-set", 8, "prompts a set when greedy"),
@@ -222,7 +240,6 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         ("--max-tokens", 128, "new tokens at batch 1"),
         ("--load-tokens", 64, "new tokens under load"),
         ("--concurrency", [1, 4, 16, 64], "loads"),
-        ("--lengths", [1, 3, 5, 7], "lengths of dflash"),
         ("--budgets", [7, 15, 31], "fixed budgets"),
         ("--ngram-lengths", [3, 7], "lengths of n-gram drafts"),
     ):

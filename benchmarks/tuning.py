@@ -1,4 +1,4 @@
-"""Holds the predictions of `vllm-ddtree tune` against engines that run its best few budgets.
+"""Holds the estimates by which `vllm-ddtree tune` picks its finalists against real engines.
 
 python -m benchmarks.tuning [FOLDER]
 """
@@ -12,7 +12,7 @@ from statistics import median
 from benchmarks.contest import Contest, Record
 from benchmarks.speed import mixed, read_sets
 from vllm_ddtree.cli import options
-from vllm_ddtree.cli.engines import variants
+from vllm_ddtree.cli.engines import configs
 from vllm_ddtree.cli.engines.machine import choose_platform
 from vllm_ddtree.cli.engines.workload import Workload
 from vllm_ddtree.cli.errors import CommandError
@@ -21,18 +21,18 @@ from vllm_ddtree.cli.tune.command import survey
 
 
 def compare(args: argparse.Namespace, contest: Contest) -> None:
-    model, drafter = options.models(args)
+    model, base = options.models(args, "--max-budget")
     prompts = mixed(read_sets(args.folder, "eval-", PROMPTS), args.num_prompts)
     workload = Workload(prompts, max_tokens=args.max_tokens)
     arguments = options.engine_arguments(args, max_model_len=2048, kv_cache_memory_bytes=2**28)
-    wide = variants.speculative_config("ddtree", args.max_budget, drafter)
+    wide = configs.trees(base, args.max_budget, budget_policy="adaptive")
     choose_platform()
     forecast, setting = survey(arguments | {"speculative_config": wide}, workload)
 
-    ranked = sorted(filter(None, forecast.step_ms), key=forecast.speed, reverse=True)
+    ranked = forecast.ranking
     budgets = {f"budget {budget}": budget for budget in sorted(ranked[: args.rivals])}
-    configs = {name: variants.fixed_with_lookup(size, drafter) for name, size in budgets.items()}
-    contest.start({name: arguments | {"speculative_config": c} for name, c in configs.items()})
+    fixed = {name: configs.trees(base, n, budget_policy="fixed") for name, n in budgets.items()}
+    contest.start({name: arguments | {"speculative_config": c} for name, c in fixed.items()})
     contest.first_pass(list(budgets), workload.warm_up())
     scores = contest.play(list(budgets), {"mixed": workload}, args.rounds)
 
@@ -40,7 +40,7 @@ def compare(args: argparse.Namespace, contest: Contest) -> None:
     rows = [["Budget", "Predicted tokens a step", "Measured", "Tokens/s", "Over the fastest"]]
     for name, budget in budgets.items():
         score = scores[name]
-        row = [f"{budget} (chosen)" if budget == forecast.fastest_tree else str(budget)]
+        row = [f"{budget} (chosen)" if budget == ranked[0] else str(budget)]
         row += [f"{forecast.acceptance[budget]:.3f}", f"{score.acceptance():.3f}"]
         rows.append([*row, f"{median(score.speeds()):.1f}", f"{score.over(fastest):.3f}"])
     title = f"tune: {model} on {setting['device']}, {setting['dtype']}"

@@ -1,5 +1,6 @@
 import json
 from dataclasses import dataclass
+from functools import cache
 
 import pytest
 
@@ -49,3 +50,24 @@ def engine_arguments(pair):
         "max_model_len": 512,
         "kv_cache_memory_bytes": 2**25,
     }
+
+
+@pytest.fixture(scope="session")
+def miniature(tmp_path_factory):
+    """The pair of a family of drafters, by its name."""
+    from tests.families.drafters import DRAFTERS
+
+    return cache(lambda name: DRAFTERS[name](tmp_path_factory.mktemp("pair")))
+
+
+@pytest.fixture(scope="session")
+def flags_for(miniature):
+    def flags(name):
+        pair = miniature(name)
+        more = json.dumps({"kv_cache_memory_bytes": 2**25} | pair.engine_args)
+        return [
+            *("--model", pair.target, *(("--drafter", pair.drafter) if pair.drafter else ())),
+            *("--dtype", "float32", "--max-model-len", 512, "--engine-args", more),
+        ]
+
+    return flags

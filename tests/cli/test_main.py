@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from vllm_ddtree.cli import options
-from vllm_ddtree.cli.engines import machine, variants
-from vllm_ddtree.cli.main import COMMANDS
+from vllm_ddtree.cli.engines import machine
+from vllm_ddtree.cli.main import COMMANDS, _parser
 from vllm_ddtree.plugin import PLATFORM_VARIABLE
 
 HELP = """
@@ -33,7 +33,12 @@ def test_help_imports_nothing_heavy():
         ("benhc", "invalid choice: 'benhc'"),
         ("demo --budget 0", "--budget: expected a whole number above 0"),
         ("demo --budget 999", "at most 512 nodes"),
-        ("demo --model some/model", "pass --drafter"),
+        ('demo --speculative-config {"method":"eagle3"}', "the command sets that; drop it"),
+        ('demo --speculative-config {"num-speculative-tokens":3}', "use --budget"),
+        ('demo --drafter none --speculative-config {"model":"a"}', "both name a drafter"),
+        ('bench --speculative-config {"speculator_options":3}', "write an object"),
+        ('bench --speculative-config {"speculator_options":{"draft_dept":3}}', "did you mean"),
+        ('bench --speculative-config {"num_speculative_tokens":"a"}', "a whole number above 0"),
         ("demo --drafter ./nowhere", "no such folder"),
         ("demo --engine-args [1]", "expected an object"),
         ('demo --engine-args {"speculative-config":{}}', "cannot hold speculative_config"),
@@ -42,7 +47,7 @@ def test_help_imports_nothing_heavy():
         ("bench --field ask", "pass --prompts too"),
         ("bench --variants fixed", "there is no variant 'fixed'"),
         ("bench --variants a={", "not JSON"),
-        ("bench --variants dflash dflash-3", "dflash-3 twice"),
+        ("bench --variants stock ddtree-999", "at most 512 nodes"),
         ("bench --save nowhere/a.json", "there is no folder nowhere"),
         ("bench --plot a.txt", "must end in one of .png"),
         ("bench --url 127.0.0.1:1 --drafter a", "--drafter has no effect"),
@@ -62,7 +67,7 @@ def test_a_wrong_platform_is_refused(command, monkeypatch):
 
 
 def test_an_unforeseen_error_has_no_traceback(command, monkeypatch):
-    monkeypatch.setattr(options, "models", lambda args: 1 / 0)
+    monkeypatch.setattr(options, "models", lambda *args: 1 / 0)
     outcome = command("demo")
     assert (outcome.code, outcome.err.count("\n")) == (2, 1)
     assert "ZeroDivisionError" in outcome.err
@@ -77,12 +82,37 @@ def test_the_host_is_picked_only_without_a_gpu(monkeypatch, capsys, has_gpu, cho
     assert ("No GPU found" in capsys.readouterr().err) != has_gpu
 
 
-def test_dflash_is_tried_at_lengths_up_to_its_drafters_depth():
-    family = variants.expand("DFlash", options.DEMO_DRAFTER)
-    assert [v.speculative_config["num_speculative_tokens"] for v in family] == [1, 3, 7]
-    assert {v.family for v in family} == {"dflash"}
+@pytest.mark.parametrize(
+    ("line", "drafter", "rest"),
+    [
+        ("T", "", []),
+        ("--json T -tp 8", "", ["-tp", "8"]),
+        ("T D -tp 8", "D", ["-tp", "8"]),
+        ("--json T none", "none", []),
+    ],
+)
+def test_check_takes_no_options_value_for_its_drafter(line, drafter, rest):
+    args = _parser(["check"]).parse_args(["check", *line.split()])
+    assert (args.target, args.drafter, args.options) == ("T", drafter, rest)
 
 
-def test_a_variant_may_have_its_own_drafter():
-    (other,) = variants.expand('other={"model": "b"}', "a")
-    assert other.speculative_config == {"method": "ddtree", "model": "b"}
+@pytest.mark.parametrize(
+    ("line", "base"),
+    [
+        ("", {"model": options.DEMO_DRAFTER}),
+        ("--drafter auto", {}),
+        ("--drafter None", {"speculator_options": {"drafter": "none"}}),
+        ("--model a/b", {}),
+        ("--model a/b --drafter mtp", {"speculator_options": {"drafter": "mtp"}}),
+        ('--speculative-config {"method":"ddtree","model":"c/d"}', {"model": "c/d"}),
+    ],
+)
+def test_the_drafter_is_a_folder_a_keyword_or_left_to_the_engine(line, base):
+    assert options.models(_parser(["demo"]).parse_args(["demo", *line.split()]))[1] == base
+
+
+def test_a_folder_wins_over_the_keyword_of_its_name(tmp_path, monkeypatch):
+    (tmp_path / "mtp").mkdir()
+    monkeypatch.chdir(tmp_path)
+    args = _parser(["demo"]).parse_args(["demo", "--drafter", "mtp"])
+    assert options.models(args)[1] == {"model": str(tmp_path / "mtp")}

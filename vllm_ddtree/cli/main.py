@@ -1,16 +1,17 @@
 """The `vllm-ddtree` command.
 
-A subcommand's `command.py` has `add_arguments(parser)` and `run(args) -> exit code`. It imports
-neither torch nor vLLM at the top, so that help and mistakes in arguments show at once.
+A subcommand's `command.py` has `add_arguments(parser)` and `run(args) -> exit code`, and may have
+`fill_in(words)` to complete its line before that is parsed. It imports neither torch nor vLLM at
+the top, so that help and mistakes in arguments show at once.
 """
 
 import argparse
 import io
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from vllm_ddtree.cli.errors import CommandError, one_line
 
@@ -18,13 +19,18 @@ from vllm_ddtree.cli.errors import CommandError, one_line
 COMMANDS = {
     "demo": "answer a prompt with a small model, show its trees, and race plain vLLM",
     "check": "say whether a drafter fits a target, and print the launch line",
-    "bench": "measure plain vLLM, dflash and ddtree on your own prompts",
+    "bench": "measure plain vLLM, the drafter's stock method and ddtree on your own prompts",
     "tune": "find the budget that pays on your model, prompts and machine",
 }
 DEBUG_VARIABLE = "DDTREE_TRACEBACK"
 
 
 class _Parser(argparse.ArgumentParser):
+    fill_in: Callable[[list[str]], list[str]] | None = None
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        return super().parse_known_args(self.fill_in(args) if self.fill_in else args, namespace)
+
     def error(self, message: str) -> NoReturn:
         raise CommandError(f"{message} (see {self.prog} --help)")
 
@@ -46,6 +52,7 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
         if name in argv[:1]:
             module = import_module(f"{__package__}.{name}.command")
             command.description = module.__doc__
+            command.fill_in = getattr(module, "fill_in", None)
             module.add_arguments(command)
             command.set_defaults(run=module.run)
     return parser

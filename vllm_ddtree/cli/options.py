@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_ddtree.cli.display import notice
+from vllm_ddtree.cli.engines import configs
 from vllm_ddtree.cli.engines.workload import evenly_spaced
 from vllm_ddtree.cli.errors import CommandError
 from vllm_ddtree.cli.prompts import Prompt, read_prompts
@@ -59,7 +60,18 @@ def new_file(text: str) -> Path:
 def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("engine").add_argument
     add("--model", help=f"the target: a folder or a hub name (default: {DEMO_TARGET})")
-    add("--drafter", help="its DFlash drafter (default: the one that ships for the default model)")
+    add(
+        "--drafter",
+        help="its drafter, likewise, or mtp or none (default: the one that ships for the default "
+        "model; for another, its dflash subfolder, its MTP head, or none)",
+    )
+    add(
+        "--speculative-config",
+        type=json_object,
+        default={},
+        metavar="JSON",
+        help="settings to keep in every speculative config, such as the drafter's quantization",
+    )
     add("--dtype", help="as in vLLM")
     add("--max-model-len", type=positive, metavar="N", help="as in vLLM")
     add("--tensor-parallel-size", "-tp", type=positive, metavar="N", help="as in vLLM")
@@ -73,12 +85,20 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def models(args: argparse.Namespace) -> tuple[str, str]:
-    """The target and its drafter."""
-    model = args.model or DEMO_TARGET
-    if args.drafter is None and model != DEMO_TARGET:
-        raise CommandError(f"pass --drafter, with a DFlash drafter that was trained for {model}")
-    return _located(model, "--model"), _located(args.drafter or DEMO_DRAFTER, "--drafter")
+def models(args: argparse.Namespace, budget_flag: str | None = None) -> tuple[str, configs.Config]:
+    """The target, and the base of its speculative configs, whose budget a flag may own."""
+    model, drafter = args.model or DEMO_TARGET, args.drafter
+    base = configs.as_base(args.speculative_config)
+    if budget_flag and configs.BUDGET in base:
+        raise CommandError(f"drop {configs.BUDGET} from --speculative-config; use {budget_flag}")
+    if drafter and configs.names_checkpoint(base):
+        raise CommandError("--drafter and --speculative-config both name a drafter; drop one")
+    if not drafter and model == DEMO_TARGET and not configs.names_drafter(base):
+        drafter = DEMO_DRAFTER
+    if drafter:
+        found = drafter if configs.is_keyword(drafter) else _located(drafter, "--drafter")
+        base = configs.with_drafter(base, found)
+    return _located(model, "--model"), base
 
 
 def _located(name: str, flag: str) -> str:
@@ -95,7 +115,8 @@ def engine_arguments(args: argparse.Namespace, **defaults: Any) -> dict[str, Any
     extra = {name.lstrip("-").replace("-", "_"): value for name, value in args.engine_args.items()}
     for name in ("model", "speculative_config"):
         if name in extra:
-            raise CommandError(f"--engine-args cannot hold {name}, which the command sets; drop it")
+            flag = name.replace("_", "-")
+            raise CommandError(f"--engine-args cannot hold {name}; give it as --{flag}")
     typed = {name: getattr(args, name) for name in AS_IN_VLLM if getattr(args, name) is not None}
     return {"model": models(args)[0], **defaults, **typed, **extra}
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from vllm_ddtree.cli.engines.variants import speculative_config
+from vllm_ddtree.cli.engines import configs
 from vllm_ddtree.cli.main import main
 
 pytestmark = pytest.mark.slow
@@ -56,7 +56,9 @@ def test_a_server_gives_what_a_local_engine_did(command, saved, pair, tmp_path, 
     from tests.servers import Server
 
     remote = tmp_path / "remote.json"
-    config = speculative_config("fixed", 7, str(pair.drafter))
+    config = configs.trees(
+        {"model": str(pair.drafter)}, 7, budget_policy="fixed", context_lookup=False
+    )
     with Server(pair.target, config, kv_cache_memory_bytes=2**25) as server:
         url = ["bench", "--url", f"{server.url.removeprefix('http://')}/v1/"]
         served = command(*url, *LOAD, "--save", remote, "--json").json()
@@ -96,3 +98,20 @@ def test_an_engine_that_cannot_start_gives_its_cause_and_its_log(command, engine
     log = Path(error.rpartition("(log: ")[2].rstrip(")"))
     assert "Traceback" in log.read_text()
     log.unlink()
+
+
+def test_the_stock_rival_is_the_drafters_own_method(command, flags_for):
+    load = "--variants stock-2 ddtree --num-prompts 2 --max-tokens 24 --repeats 1 --json"
+    kept = {"draft_tensor_parallel_size": 1}
+    typed = json.dumps(kept | {"speculator_options": {"budget_policy": "fixed"}})
+    flags = *flags_for("eagle3"), "--speculative-config", typed
+    chain, tree = command("bench", *load.split(), *flags).json()["rows"]
+    assert (chain["variant"], tree["variant"]) == ("eagle3-2", "ddtree")
+    assert chain["speculative_config"] == kept | {
+        "method": "eagle3",
+        "model": tree["speculative_config"]["model"],
+        "num_speculative_tokens": 2,
+    }
+    assert tree["speculative_config"].items() >= json.loads(typed).items()
+    assert chain["answers"] == tree["answers"]
+    assert 1 < chain["acceptance"] < tree["acceptance"]

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import re
 import shlex
 import shutil
 
@@ -75,7 +76,8 @@ def test_a_fitting_pair_gets_its_memory_kernels_and_launch_line(check, process, 
     code, result = check("--max-num-seqs", "4")
     assert (code, result["format_version"], result["fits"]) == (0, 1, True)
     assert {f["level"] for f in result["findings"]} == {"ok"}
-    assert len(result["findings"]) == 7
+    assert len(result["findings"]) == 8
+    assert (result["family"], result["stock_method"]) == ("DFlash", "dflash")
     assert result["added_bytes"]["grammar masks"] == 4 * 32 * 384 // 8
     assert f"vllm serve {pair.target} --max-num-seqs 4 " in result["launch"]
     assert spec_of(result) == {"method": "ddtree", "model": str(pair.drafter)}
@@ -147,8 +149,28 @@ def test_a_bad_setting_is_named(check, spec, flags, message):
     assert message in the_error(check("--speculative-config", json.dumps(spec), *flags))
 
 
-def test_a_model_that_is_no_drafter_and_an_unknown_flag_are_refused(check, pair):
-    assert "is not a DFlash drafter" in the_error(check(drafter=pair.target))
+def test_a_chains_length_in_place_of_the_budget_is_a_warning(process, miniature):
+    pair = miniature("dspark")
+    argv = ["check", str(pair.target), str(pair.drafter), "-sc.num_speculative_tokens", "3"]
+    code, text, _ = process.call(_run, argv)
+    assert code == 0
+    assert re.search(r'ok +family +DSpark, which stock vLLM runs as "dspark"', text)
+    assert re.search(r"warning +budget +num_speculative_tokens is 3, .* leave it out", text)
+
+
+@pytest.mark.parametrize(
+    ("words", "more"), [([], {}), (["mtp"], {"speculator_options": {"drafter": "mtp"}})]
+)
+def test_an_mtp_head_needs_no_folder(process, miniature, words, more):
+    argv = ["check", str(miniature("mtp").target), *words, "--max-num-seqs", "4", "--json"]
+    result = json.loads(process.call(_run, argv)[1])
+    assert (result["fits"], result["family"]) == (True, "MTP")
+    assert spec_of(result) == {"method": "ddtree"} | more
+    assert " --max-num-seqs 4 " in result["launch"]
+
+
+def test_a_missing_mtp_head_and_an_unknown_flag_are_refused(check):
+    assert "no MTP head" in the_error(check(drafter="mtp"))
     code, message = check("--max-num-seq-typo", "1")
     assert code == 2
     assert "--max-num-seq-typo" in message
@@ -178,12 +200,10 @@ def test_a_damaged_file_is_named_by_check_and_by_the_engine(
         Engine(pair.target, ddtree(pair.drafter))
 
 
-def test_the_engine_refuses_the_wrong_drafter_and_no_drafter(pair):
+def test_the_engine_refuses_the_wrong_drafter(pair):
     edit(pair.drafter, hidden_size=128)
     with pytest.raises(EngineError, match=r"config\.json: the drafter's hidden size is 128"):
         Engine(pair.target, ddtree(pair.drafter))
-    with pytest.raises(EngineError, match="needs a DFlash drafter"):
-        Engine(pair.target, {"method": "ddtree"})
 
 
 def test_a_drafter_in_the_speculators_format_gives_the_same_trees(check, pair):

@@ -43,3 +43,10 @@ def test_a_difference_that_rounding_cannot_explain_fails(command, engine_flags, 
     assert outcome.code == 1, outcome.err
     assert "[bold]Hi there" in text
     assert "the same up to token 6" in text and "more than rounding explains" in text
+
+
+def test_a_target_alone_drafts_with_its_mtp_head(command, flags_for):
+    outcome = command("demo", "Hi", "--max-tokens", 24, *flags_for("mtp"))
+    assert outcome.code == 0, outcome.err
+    assert "drafter: MTP" in outcome.out and "Same text" in outcome.out
+    assert int(re.search(r"■ spine +(\d+) tokens", outcome.out)[1]) > 0

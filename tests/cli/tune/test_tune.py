@@ -5,16 +5,36 @@ from dataclasses import replace
 import pytest
 
 from vllm_ddtree.cli import display
-from vllm_ddtree.cli.engines import driver
+from vllm_ddtree.cli.engines import configs, driver
+from vllm_ddtree.cli.engines.drafter import Drafter
 from vllm_ddtree.cli.engines.local import Engine
-from vllm_ddtree.cli.engines.variants import fixed_with_lookup, speculative_config
 from vllm_ddtree.cli.engines.workload import Workload
 from vllm_ddtree.cli.prompts.builtin import PROMPTS
 from vllm_ddtree.cli.tune import driver as tune_driver
 from vllm_ddtree.cli.tune import replay, view
+from vllm_ddtree.cli.tune.finals import MIN_GAIN, Finals, Score
 from vllm_ddtree.cli.tune.replay import Forecast
-from vllm_ddtree.config import parse_options
 from vllm_ddtree.tree.budget import ladder
+
+BLOCK = Drafter("DFlash", "dflash", 7, least_adaptive_budget=8)
+LENGTHS = tuple({"num_speculative_tokens": length} for length in range(1, 6))
+STEPWISE = Drafter("EAGLE", "eagle", 3, True, LENGTHS, least_adaptive_budget=8)
+
+
+def played(speed, budgets, limit=63, drafter=BLOCK, base=None):
+    """`speed(budget, draft depth)` is over plain vLLM's. Also returns the configs that ran."""
+    ran = []
+
+    def measure(name, config):
+        ran.append(config)
+        if config is None:
+            return Score([1.0], 1.0)
+        depth = configs.options_of(config).get("draft_depth", drafter.depth)
+        return Score([speed(config["num_speculative_tokens"], depth)], 2.0)
+
+    finals = Finals(base or {}, drafter, measure)
+    finals.play(budgets, limit)
+    return finals, ran
 
 
 def test_a_path_follows_parents_and_ends_with_the_answer():
@@ -31,40 +51,72 @@ def test_each_budget_starts_its_steps_where_it_would_have():
     assert replay.acceptance([paths, []], 2) == 2
 
 
-def test_the_best_budget_is_a_timed_one():
+def test_only_timed_budgets_are_ranked():
     forecast = Forecast([1, 1.5, 2.5, 2.6, 2.7], {0: 10, 1: 11, 3: 13, 4: 20}, concurrency=2)
     assert forecast.cost(2) == 12
     assert forecast.speed(2) > forecast.speed(3) == pytest.approx(400)
-    assert forecast.best == 3
+    assert forecast.ranking == [3, 1, 4]
+
+
+@pytest.mark.parametrize("fastest", [15, 23, 31])
+def test_the_measured_best_wins_whatever_was_estimated(fastest):
+    finals, ran = played(lambda budget, _: 2 + (budget == fastest), [15, 23])
+    assert [config and config["num_speculative_tokens"] for config in ran] == [None, 15, 23, 31]
+    assert finals.config(finals.best) == {"method": "ddtree", "num_speculative_tokens": fastest}
+
+
+def test_a_budget_that_start_up_advises_against_is_fixed():
+    _, (_, *ran) = played(lambda *_: 2, [7, 11], limit=11)
+    policies = {config["num_speculative_tokens"]: configs.options_of(config) for config in ran}
+    assert (len(ran), policies) == (2, {7: {"budget_policy": "fixed"}, 11: {}})
 
 
 @pytest.mark.parametrize(
-    ("acceptance", "concurrency", "reason"),
+    ("peak", "budget", "tried", "chosen"),
+    [(1, 31, [2, 1, 4], 1), (3, 31, [2, 4], None), (5, 31, [2, 4, 5], 5), (5, 3, [2], None)],
+)
+def test_the_draft_depth_climbs_to_its_peak_within_the_budget(peak, budget, tried, chosen):
+    finals, ran = played(lambda _, depth: 9 - abs(depth - peak), [budget], budget, STEPWISE)
+    assert [configs.options_of(config)["draft_depth"] for config in ran[2:]] == tried
+    assert configs.options_of(finals.config(finals.best)).get("draft_depth") == chosen
+
+
+def test_the_users_own_depth_and_policy_are_kept():
+    base = {"speculator_options": {"draft_depth": 2, "budget_policy": "fixed"}}
+    finals, (_, *ran) = played(lambda *_: 2, [15], drafter=STEPWISE, base=base)
+    assert [config["speculator_options"] for config in ran] == [base["speculator_options"]] * 2
+    assert finals.best.name == "fixed budget 15"
+
+
+@pytest.mark.parametrize(
+    ("acceptance", "concurrency", "drafter", "reason"),
     [
-        ([1, 1.01, 1.02], 1, "the drafter is rarely right"),
-        ([1, 1.5, 2], 1, "gives 2.00 tokens but costs 2.00 times"),
-        ([1, 1.5, 2], 32, "lower concurrency"),
+        ([1, 1.01, 1.02], 1, BLOCK, "The drafter is rarely right"),
+        ([1, 1.01, 1.02], 1, Drafter("none", None), "repeat little of their context"),
+        ([1, 1.5, 2], 1, BLOCK, "too cheap beside its drafts"),
+        ([1, 1.5, 2], 32, BLOCK, "lower concurrency"),
     ],
 )
-def test_it_says_why_speculation_will_not_pay(acceptance, concurrency, reason):
+def test_it_says_why_speculation_will_not_pay(acceptance, concurrency, drafter, reason):
     forecast = Forecast(acceptance, {0: 10, 1: 16, 2: 20}, concurrency)
-    assert forecast.best is None
-    assert reason in view.verdict(forecast)
+    finals, _ = played(lambda *_: 1.04, [2], 2, drafter)
+    assert finals.config(finals.best) is None
+    assert all(part in view.verdict(forecast, finals) for part in (reason, "1.04 times"))
 
 
 def test_the_printed_config_can_be_pasted_into_a_shell(capsys):
     forecast = Forecast([1, 2, 2.1], {0: 10, 1: 11, 2: 20}, 1)
-    config = speculative_config("no-lookup", forecast.best, "/Ann's [bold] drafters/" + "x" * 200)
-    view.show(display.output(), "title", forecast, config, limit=2)
+    base = {"model": "/Ann's [bold] drafters/" + "x" * 200}
+    finals, ran = played(lambda budget, _: 3 - budget, [1], 2, base=base)
+    view.show(display.output(), "title", forecast, finals, limit=2)
     flag, text = shlex.split(capsys.readouterr().out.splitlines()[-1])
-    assert (flag, json.loads(text)) == ("--speculative-config", config)
-    assert not parse_options(config["speculator_options"], 1).context_lookup
+    assert (flag, json.loads(text)) == ("--speculative-config", ran[1])
 
 
 @pytest.mark.slow
 def test_a_replay_predicts_a_narrower_engine(pair, engine_arguments):
-    wide = speculative_config("ddtree", 31, str(pair.drafter))
-    narrow = fixed_with_lookup(5, str(pair.drafter))
+    wide = configs.trees({"model": str(pair.drafter)}, 31)
+    narrow = configs.trees({"model": str(pair.drafter)}, 5, budget_policy="fixed")
     # Small steps cut the prefills into chunks.
     arguments = engine_arguments | {"max_num_batched_tokens": 96, "max_num_seqs": 3}
     with (
@@ -80,12 +132,25 @@ def test_a_replay_predicts_a_narrower_engine(pair, engine_arguments):
 
 
 @pytest.mark.slow
-def test_the_command_reports_every_budget(command, engine_flags, tmp_path):
+def test_the_command_reports_every_budget_and_each_finalist(command, flags_for, tmp_path):
     flags = "--max-budget 7 --concurrency 2 --num-prompts 3 --max-tokens 32 --json"
-    report = command("tune", *flags.split(), "--plot", tmp_path / "a.svg", *engine_flags).json()
+    flags += f" --finalists 1 --repeats 1 --no-lookup --plot {tmp_path / 'a.svg'}"
+    outcome = command("tune", *flags.split(), *flags_for("eagle3"))
+    report = outcome.json()
     budgets = report["budgets"]
     assert [row["budget"] for row in budgets] == list(range(8))
     assert [row["budget"] for row in budgets if row["is_timed"]] == ladder(7)
     assert 1 == budgets[0]["acceptance"] < budgets[1]["acceptance"] < budgets[7]["acceptance"]
-    assert (report["speculative_config"] is None) == ("will not pay" in report["verdict"])
     assert "tokens a step" in (tmp_path / "a.svg").read_text()
+
+    plain, *finalists = report["finalists"]
+    assert report["family"] == "EAGLE-3"
+    assert (plain["speculative_config"], plain["acceptance"]) == (None, 1)
+    assert all(row["acceptance"] > 1 for row in finalists)
+    assert not any(configs.options_of(r["speculative_config"])["context_lookup"] for r in finalists)
+    fastest = max(finalists, key=lambda row: row["tokens_per_second"])
+    pays = fastest["tokens_per_second"][0] >= MIN_GAIN * plain["tokens_per_second"][0]
+    assert report["speculative_config"] == (fastest if pays else plain)["speculative_config"]
+    assert pays != ("will not pay" in report["verdict"])
+    # The commands pass start-up's advice on.
+    assert "leave it out" not in outcome.err

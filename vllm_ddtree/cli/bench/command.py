@@ -1,29 +1,28 @@
-"""Measure plain vLLM, stock dflash at its best length, and ddtree, on your own prompts. One engine
-is loaded at a time."""
+"""Measure plain vLLM, the drafter's stock method at its best length, and ddtree, on your own
+prompts. One engine is loaded at a time."""
 
 import argparse
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from vllm_ddtree.cli import display, options, plots
 from vllm_ddtree.cli.bench import view
 from vllm_ddtree.cli.bench.results import Results, Row, combine, read_results, summarise
 from vllm_ddtree.cli.engines import driver, variants
+from vllm_ddtree.cli.engines.drafter import identify
 from vllm_ddtree.cli.engines.local import Engine
 from vllm_ddtree.cli.engines.machine import choose_platform
 from vllm_ddtree.cli.engines.variants import Variant
-from vllm_ddtree.cli.engines.workload import Run, Workload, evenly_spaced
+from vllm_ddtree.cli.engines.workload import WAVES, Run, Workload, evenly_spaced
 from vllm_ddtree.cli.errors import CommandError
 
-_DEFAULT_VARIANTS = ["plain", "dflash", "ddtree"]
-# With fewer, much of a run is its tail, when the load has fallen.
-_WAVES = 2
+_DEFAULT_VARIANTS = ["plain", "stock", "ddtree"]
 _TIMING_REQUESTS = 2
-_LOCAL_ONLY = ("variants", "drafter", "engine_args", *options.AS_IN_VLLM)
+_LOCAL_ONLY = ("variants", "drafter", "speculative_config", "engine_args", *options.AS_IN_VLLM)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -92,7 +91,7 @@ def _check_mode(args: argparse.Namespace) -> None:
 def _workloads(args: argparse.Namespace) -> list[Workload]:
     prompts = options.prompts(args)
     return [
-        Workload(prompts, concurrency, temperature, args.max_tokens, args.raw, _WAVES)
+        Workload(prompts, concurrency, temperature, args.max_tokens, args.raw, WAVES)
         for temperature in sorted(set(args.temperature))
         for concurrency in sorted(set(args.concurrency))
     ]
@@ -116,12 +115,13 @@ def _measure_server(args: argparse.Namespace) -> Iterator[Results]:
 
 
 def _measure_engines(args: argparse.Namespace) -> Iterator[Results]:
-    model, drafter = options.models(args)
+    model, base = options.models(args)
     workloads = _workloads(args)
-    chosen = _variants(args.variants or _DEFAULT_VARIANTS, drafter)
-    most = max(args.concurrency)
-    arguments = options.engine_arguments(args, max_num_seqs=most)
+    arguments = options.engine_arguments(args, max_num_seqs=max(args.concurrency))
+    names = args.variants or _DEFAULT_VARIANTS
+    variants.check_names(names, base)
     choose_platform()
+    chosen = variants.choose(names, base, cache(partial(identify, arguments, base)))
     results = Results(model=model)
     with display.progress(len(chosen) * (1 + len(workloads) * (args.repeats + 2))) as stages:
         for variant in chosen:
@@ -139,14 +139,6 @@ def _measure_engines(args: argparse.Namespace) -> Iterator[Results]:
                     row.step_ms = engine.call(driver.time_parts, few)
             results.rows += rows
             yield results
-
-
-def _variants(names: Sequence[str], drafter: str) -> list[Variant]:
-    chosen: dict[str, Variant] = {}
-    for variant in (variant for name in names for variant in variants.expand(name, drafter)):
-        if chosen.setdefault(variant.name, variant) != variant:
-            raise CommandError(f"--variants holds {variant.name} twice; drop or rename one")
-    return list(chosen.values())
 
 
 def _measure(

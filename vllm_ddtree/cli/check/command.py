@@ -14,7 +14,7 @@ from dataclasses import asdict
 from typing import Any, NoReturn
 
 from vllm_ddtree.cli.check import view
-from vllm_ddtree.cli.engines import machine
+from vllm_ddtree.cli.engines import configs, machine
 from vllm_ddtree.cli.errors import CommandError, one_line
 from vllm_ddtree.plugin import PLATFORM_VARIABLE
 
@@ -22,10 +22,25 @@ FORMAT_VERSION = 1
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [-h] [--json] TARGET [DRAFTER] [options of `vllm serve`]"
     parser.add_argument("target", metavar="TARGET", help="a folder or a hub name")
-    parser.add_argument("drafter", metavar="DRAFTER", help="its DFlash drafter, likewise")
+    parser.add_argument(
+        "drafter",
+        metavar="DRAFTER",
+        help="likewise, or mtp or none (default: its dflash subfolder, its MTP head, or none)",
+    )
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     parser.add_argument("options", nargs=argparse.REMAINDER, help="options of `vllm serve`")
+
+
+def fill_in(words: list[str]) -> list[str]:
+    """An empty DRAFTER, where none follows TARGET: argparse would take an option's value for it."""
+    given = [word for word in words if word != "--json"][:2]
+    is_option = [word.startswith("-") for word in given]
+    if is_option not in ([False], [False, True]) or given[-1] in ("-h", "--help"):
+        return words
+    after = words.index(given[0]) + 1
+    return [*words[:after], "", *words[after:]]
 
 
 def run(args: argparse.Namespace) -> int:
@@ -52,11 +67,14 @@ def inspect(target: str, drafter: str, options: list[str]) -> dict[str, Any]:
     try:
         files.check_config(target)
         config = engine_args.create_engine_config()
-        findings += pairing.inspect_pair(config.speculative_config)
+        spec = config.speculative_config
+        result |= {"family": spec.speculator_config.family.name, "stock_method": spec.method}
+        findings += pairing.inspect_pair(spec)
         if reason := support.chain_reason(config):
             findings.append(pairing.Finding("target", "warning", f"it gets a chain: {reason}"))
         files.check_models(config)
-        check_drafter(config.speculative_config)
+        if result["family"] == "DFlash":  # the one whose tensors the engine checks
+            check_drafter(spec)
         result |= {
             "fits": True,
             "added_bytes": footprint.added_memory(config),
@@ -83,9 +101,10 @@ def _parse(target: str, drafter: str, options: list[str]) -> Any:
             raise CommandError(f"{message} (see vllm serve --help)")
 
     parsed = make_arg_parser(Parser()).parse_args([f"--model={target}", *options])
-    parsed.speculative_config = {"method": "ddtree", "model": drafter} | {
-        name: value for name, value in (parsed.speculative_config or {}).items() if name != "model"
-    }
+    typed = parsed.speculative_config or {}
+    parsed.speculative_config = {"method": "ddtree"} | (
+        configs.with_drafter(typed, drafter) if drafter else typed
+    )
     if parsed.speculative_config["method"] != "ddtree":
         raise CommandError("check is for the ddtree method; drop the method from the config")
     return AsyncEngineArgs.from_cli_args(parsed)

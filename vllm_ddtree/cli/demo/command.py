@@ -8,11 +8,10 @@ from statistics import median
 
 from vllm_ddtree.cli import display, options
 from vllm_ddtree.cli.demo import view
-from vllm_ddtree.cli.demo.driver import answer, first_difference
-from vllm_ddtree.cli.engines import driver
+from vllm_ddtree.cli.demo.driver import answer, family, first_difference
+from vllm_ddtree.cli.engines import configs, driver
 from vllm_ddtree.cli.engines.local import Engine
 from vllm_ddtree.cli.engines.machine import choose_platform
-from vllm_ddtree.cli.engines.variants import fixed_with_lookup
 from vllm_ddtree.cli.engines.workload import Run, Workload
 from vllm_ddtree.cli.errors import CommandError
 from vllm_ddtree.cli.prompts.builtin import DEMO_PROMPT
@@ -42,13 +41,13 @@ def run(args: argparse.Namespace) -> int:
     prompt = " ".join(args.prompt) if args.prompt else DEMO_PROMPT
     if not prompt.strip():
         raise CommandError("the prompt is empty; type one, or leave it out")
-    model, drafter = options.models(args)
+    model, base = options.models(args, "--budget")
     small = dict(_SMALL_ENGINE)
     if model != options.DEMO_TARGET:
         small["kv_cache_memory_bytes"] = _KV_BYTES_FOR_OTHER_MODELS
     arguments = options.engine_arguments(args, **small)
     # A fixed budget gives the same answer each time, even in 16 bits.
-    config = fixed_with_lookup(args.budget, drafter)
+    config = configs.trees(base, args.budget, budget_policy="fixed")
     workload = Workload([prompt], max_tokens=args.max_tokens)
     choose_platform()
     console = display.output()
@@ -59,14 +58,15 @@ def run(args: argparse.Namespace) -> int:
             plain = stack.enter_context(Engine("plain", arguments))
             stages.begin(f"Loading {model} (a first run also downloads it and compiles kernels)")
             plain.wait()
-            stages.begin("Loading it again, with its drafter")
+            stages.begin("Loading it again, with trees")
             trees = Engine("ddtree", arguments | {"speculative_config": config})
             stack.enter_context(trees).wait()
             stages.begin("Warming up")
             for engine in (plain, trees):
                 engine.call(driver.run, replace(workload.warm_up(), max_tokens=8))
 
-        steps = view.show_answer(console, prompt, trees.stream(answer, workload))
+        drafter = trees.call(family)
+        steps = view.show_answer(console, prompt, drafter, trees.stream(answer, workload))
         view.show_tree(console, steps)
         plain_run, tree_run = _race([plain, trees], workload)
         setting = plain.call(driver.describe)

@@ -33,6 +33,12 @@ class Flip:
     logit_gap: float
 
 
+def family(llm: Any) -> str | None:
+    """The drafter's, if there is one."""
+    spec = llm.llm_engine.vllm_config.speculative_config
+    return None if spec.method is None else spec.speculator_config.family.name
+
+
 def answer(llm: Any, workload: Workload) -> Iterator[Step]:
     """The steps of one request, as they happen."""
     from vllm_ddtree.tree import Origin

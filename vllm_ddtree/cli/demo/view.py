@@ -14,7 +14,11 @@ from vllm_ddtree.cli.engines.workload import Run
 
 # Each origin's style, name and meaning.
 _ORIGINS = {
-    "spine": ("green", "spine", "the drafter's first choices: linear DFlash's chain"),
+    "spine": (
+        "green",
+        "spine",
+        "the drafter's first choices: the chain that it gives in stock vLLM",
+    ),
     "side": ("bold magenta", "side branch", "its other guesses, which only a tree holds"),
     "lookup": ("bold cyan", "lookup", "a continuation found earlier in the text"),
     BONUS: ("default", "bonus", "the target's own next token, one a step"),
@@ -27,13 +31,15 @@ def _heading(console: Console, title: str) -> None:
     console.print(Rule(Text(title, style="bold"), align="left", style="dim"))
 
 
-def show_answer(console: Console, prompt: str, steps: Iterable[Step]) -> list[Step]:
+def show_answer(
+    console: Console, prompt: str, family: str | None, steps: Iterable[Step]
+) -> list[Step]:
     seen: list[Step] = []
     for step in steps:
         if not seen:
             _heading(console, "Prompt")
             console.print(prompt)
-            _heading(console, "Answer")
+            _heading(console, f"Answer (drafter: {family or 'none'})")
         seen.append(step)
         pieces = [(text, _ORIGINS[origin][0]) for text, origin in step.pieces]
         console.print(Text.assemble(*pieces), end="", soft_wrap=True)

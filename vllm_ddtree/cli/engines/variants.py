@@ -2,103 +2,123 @@
 
 import json
 import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
-from vllm_ddtree.cli.errors import CommandError, one_line
-from vllm_ddtree.config import check_budget
+from vllm_ddtree.cli.engines import configs
+from vllm_ddtree.cli.engines.configs import CONTEXT_METHODS, Config
+from vllm_ddtree.cli.engines.drafter import Drafter
+from vllm_ddtree.cli.engines.machine import on_host
+from vllm_ddtree.cli.errors import CommandError
+from vllm_ddtree.config import METHOD
 
-NAMES = "plain, plain-again, dflash[-N], ddtree[-N], no-lookup[-N], fixed-N, ngram[-N] or NAME=JSON"
-_OPTIONS: dict[str, dict[str, Any]] = {
+_TREES: dict[str, Config] = {
     "ddtree": {},
     "no-lookup": {"context_lookup": False},
     "fixed": {"budget_policy": "fixed", "context_lookup": False},
 }
-_NGRAM_LENGTHS = (3, 7)
+_CHECKPOINT_METHODS = ("dflash", "dspark", "eagle", "eagle3", "draft_model")
+_DRAFTER_METHODS = (*_CHECKPOINT_METHODS, "mtp")
+_CONTEXT_LENGTHS = (1, 3, 7, 15)
+_KINDS = "|".join(("stock", *_TREES, *_DRAFTER_METHODS, *CONTEXT_METHODS)).replace("_", "-")
+NAMES = (
+    "plain, plain-again, stock[-N], ddtree[-N], no-lookup[-N], fixed-N, NAME=JSON, or METHOD[-N] "
+    f"with one of vLLM's methods ({', '.join((*_DRAFTER_METHODS, *CONTEXT_METHODS))})"
+)
 
 
 @dataclass(frozen=True)
 class Variant:
     name: str
-    speculative_config: dict[str, Any] | None
+    speculative_config: Config | None
     # Variants of one family differ in length, and only the fastest is shown.
     family: str
 
 
-def expand(typed: str, drafter: str) -> list[Variant]:
-    """One variant, or a family if a chain's length is left open."""
+def check_names(names: Sequence[str], base: Config) -> None:
+    """Finds typing mistakes before anything loads."""
+    for name in names:
+        if "=" in name:
+            _custom(name, base)
+        else:
+            configs.trees(base, _parse(name)[1])
+
+
+def choose(names: Sequence[str], base: Config, identify: Callable[[], Drafter]) -> list[Variant]:
+    """`identify` takes seconds, so it is called only for a variant that depends on the drafter."""
+    chosen: dict[str, Variant] = {}
+    for variant in (variant for name in names for variant in expand(name, base, identify)):
+        first = chosen.setdefault(variant.name, variant)
+        if first.speculative_config != variant.speculative_config:
+            raise CommandError(f"--variants holds {variant.name} twice; drop or rename one")
+        if variant.name == variant.family:  # asked for by name, so it has a row of its own
+            chosen[variant.name] = variant
+    return list(chosen.values())
+
+
+def expand(typed: str, base: Config, identify: Callable[[], Drafter]) -> list[Variant]:
+    """One variant, or families if a chain's length is left open."""
     if "=" in typed:
-        return [_custom(typed, drafter)]
+        return [_custom(typed, base)]
+    kind, size = _parse(typed)
+    name = kind if size is None else f"{kind}-{size}"
+    if kind.startswith("plain"):
+        return [Variant(name, None, name)]
+    if kind in _TREES:
+        return [Variant(name, configs.trees(base, size, **_TREES[kind]), name)]
+    if kind in CONTEXT_METHODS or (kind != "stock" and size is not None):
+        return _chains(kind, size, base)
+    drafter = identify()
+    if kind not in ("stock", drafter.method):
+        raise CommandError(
+            f"the variant {kind} does not fit a target with {drafter}; write stock in its place, "
+            "or check --drafter"
+        )
+    if drafter.method is None:
+        # The host platform has no kernels for suffix decoding.
+        methods = ["ngram"] if on_host() else list(CONTEXT_METHODS)
+        return [variant for method in methods for variant in _chains(method, size, base)]
+    if not drafter.chains:
+        raise CommandError(
+            f"stock vLLM refuses {drafter.method} at every length with this --speculative-config; "
+            f"--variants {drafter.method}-{drafter.depth} shows why"
+        )
+    if size is not None:
+        return _chains(drafter.method, size, drafter.chains[0])
+    each = zip(drafter.lengths, drafter.chains, strict=True)
+    return [Variant(f"{drafter.method}-{n}", config, drafter.method) for n, config in each]
+
+
+def _parse(typed: str) -> tuple[str, int | None]:
     name = typed.strip().lower().replace("_", "-")
     if name in ("plain", "plain-again"):
-        return [Variant(name, None, name)]
-    found = re.fullmatch(r"(dflash|ngram|ddtree|no-lookup|fixed)(?:-([1-9]\d*))?", name)
+        return name, None
+    found = re.fullmatch(rf"({_KINDS})(?:-([1-9]\d*))?", name)
     if found is None or name == "fixed":
         raise CommandError(f"there is no variant {typed!r}; the variants are {NAMES}")
-    kind, size = found[1], int(found[2]) if found[2] else None
-    if size is not None or kind in _OPTIONS:
-        return [Variant(name, speculative_config(kind, size, drafter), name)]
-    lengths = _NGRAM_LENGTHS if kind == "ngram" else _dflash_lengths(drafter)
-    return [Variant(f"{kind}-{n}", speculative_config(kind, n, drafter), kind) for n in lengths]
+    kind = found[1] if found[1] in _TREES else found[1].replace("-", "_")
+    return kind, int(found[2]) if found[2] else None
 
 
-def speculative_config(kind: str, size: int | None, drafter: str) -> dict[str, Any]:
-    config: dict[str, Any] = {"method": "ddtree" if kind in _OPTIONS else kind}
-    if kind == "ngram":
-        # A step is as wide with a match as without, so the shortest match is worth trying.
-        config |= {"prompt_lookup_min": 1, "prompt_lookup_max": 5}
-    else:
-        config["model"] = drafter
-    if size is not None:
-        try:
-            check_budget(size)
-        except ValueError as error:
-            raise CommandError(error) from None
-        config["num_speculative_tokens"] = size
-    if options := _OPTIONS.get(kind):
-        config["speculator_options"] = dict(options)
-    return config
+def _chains(method: str, length: int | None, base: Config) -> list[Variant]:
+    family = f"{method}-{length}" if length else method
+    lengths = [length] if length else _CONTEXT_LENGTHS
+    return [Variant(f"{method}-{n}", configs.chain(base, method, n), family) for n in lengths]
 
 
-def fixed_with_lookup(budget: int, drafter: str) -> dict[str, Any]:
-    config = speculative_config("ddtree", budget, drafter)
-    return config | {"speculator_options": {"budget_policy": "fixed"}}
-
-
-def _custom(typed: str, drafter: str) -> Variant:
+def _custom(typed: str, base: Config) -> Variant:
     name, _, text = (part.strip() for part in typed.partition("="))
     try:
-        config = json.loads(text)
+        own = json.loads(text)
     except ValueError as error:
         raise CommandError(f"the config of the variant {name!r} is not JSON: {error}") from None
-    if not name or not isinstance(config, dict):
+    if not name or not isinstance(own, dict):
         raise CommandError(f'write a variant as NAME={{"method": ...}}, not as {typed!r}')
-    config = {"method": "ddtree"} | config
-    if config["method"] in ("ddtree", "dflash"):
-        config.setdefault("model", drafter)
-    return Variant(name, config, name)
-
-
-def _dflash_lengths(drafter: str) -> list[int]:
-    """The drafter's whole depth, and about a half and a quarter of it."""
-    config = read_config(drafter)
-    block_size = (config.get("dflash_config") or {}).get("block_size") or config.get("block_size")
-    if not isinstance(block_size, int) or block_size < 2:
-        raise CommandError(
-            f"the config.json of {drafter} has block_size {block_size!r}, so it is no DFlash "
-            "drafter; check --drafter"
-        )
-    return sorted({max(1, (block_size - 1) // share) for share in (1, 2, 4)})
-
-
-def read_config(model: str) -> dict[str, Any]:
-    path = Path(model, "config.json")
-    try:
-        if not path.parent.is_dir():
-            from huggingface_hub import hf_hub_download
-
-            path = Path(hf_hub_download(model, "config.json"))
-        return json.loads(path.read_bytes())
-    except Exception as error:
-        raise CommandError(f"cannot read the config.json of {model}: {one_line(error)}") from None
+    method = own.get("method", METHOD)
+    # The base describes one drafter, so a variant with another takes nothing from it.
+    if configs.names_drafter(own) or method not in (METHOD, *_CHECKPOINT_METHODS):
+        return Variant(name, {"method": method} | own, name)
+    if method != METHOD:
+        return Variant(name, configs.chain(base, method, None) | own, name)
+    options = configs.options_of(base) | configs.options_of(own)
+    return Variant(name, configs.trees(base | own | {configs.OPTIONS: options}), name)

@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from vllm_ddtree.cli.prompts.builtin import WARM_UP_PROMPTS
 from vllm_ddtree.cli.prompts.records import Prompt
 
+# For a run that is timed. With fewer, much of it is its tail, when the load has fallen.
+WAVES = 2
 _WARM_UP_REQUESTS = 4
 _WARM_UP_TOKENS = 64
 _QUOTED = 40

@@ -18,7 +18,7 @@ _FULL_ENOUGH = 0.85
 
 def timed_widths(llm: Any, concurrency: int) -> list[int]:
     """The rungs of the ladder that fit a step. No other width has a CUDA graph."""
-    from vllm_ddtree.spec_decode.startup.graphs import max_step_tokens
+    from vllm_ddtree.spec_decode.startup import graphs, support
     from vllm_ddtree.tree.budget import ladder
 
     config = llm.llm_engine.vllm_config
@@ -28,11 +28,13 @@ def timed_widths(llm: Any, concurrency: int) -> list[int]:
             "this engine cannot change its width, as the notice above says; compare budgets with "
             "`vllm-ddtree bench --variants plain ddtree-7 ddtree-15` instead"
         )
-    most = max_step_tokens(config) // concurrency - 1
+    rows = graphs.max_step_tokens(config)
+    if support.has_records(config):
+        rows = min(rows, graphs.max_recorded_rows(config))
+    most = rows // concurrency - 1
     if most < 1:
         raise CommandError(
-            f"a step holds {max_step_tokens(config)} tokens, too few for {concurrency} trees; "
-            "lower --concurrency"
+            f"a step holds {rows} tokens, too few for {concurrency} trees; lower --concurrency"
         )
     return [width for width in ladder(spec.num_speculative_tokens) if width <= most]
 

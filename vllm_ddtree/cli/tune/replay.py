@@ -1,15 +1,13 @@
-"""Replays any budget from the trees recorded at every position of some answers.
+"""Estimates every budget from the trees recorded at every position of some answers.
 
-Trees are best first, so the first B nodes of a wide tree are the tree of budget B. The answer is
-the same at every budget; only the positions at which steps start differ.
+Trees are best first, so the first B nodes of a wide tree are the tree of budget B, and the answer
+is the same at every budget. But recorded trees are never verified, and so lack whatever an engine
+learns from that. The estimate serves only to pick the finalists.
 """
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-
-# A step without a draft still feeds the drafter, so plain vLLM is a little faster than it.
-MIN_GAIN = 1.05
 
 # For each token of an answer but the last, the nodes that the tree rooted there has right.
 Paths = Sequence[Sequence[int]]
@@ -62,14 +60,9 @@ class Forecast:
         return 1000 * self.concurrency * self.acceptance[budget] / self.cost(budget)
 
     @property
-    def fastest_tree(self) -> int:
-        """Costs rise in steps, as kernels and graphs pad, so only a timed budget is trusted."""
-        return max((budget for budget in sorted(self.step_ms) if budget), key=self.speed)
-
-    @property
-    def best(self) -> int | None:
-        """None if speculation does not pay."""
-        return self.fastest_tree if self.gain(self.fastest_tree) >= MIN_GAIN else None
+    def ranking(self) -> list[int]:
+        """Fastest first. Costs rise in steps, as kernels and graphs pad, so only timed budgets."""
+        return sorted(filter(None, sorted(self.step_ms)), key=self.speed, reverse=True)
 
     def gain(self, budget: int) -> float:
         return self.speed(budget) / self.speed(0)
