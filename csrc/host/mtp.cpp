@@ -1,7 +1,7 @@
-// The kernels that only vLLM's MTP drafters launch.
+// The inputs of vLLM's MTP drafter that has a module for each depth.
 //
-// With a module for each depth, every pass has all of the step's rows. Later modules saw drafts
-// that have since been rejected, so a step first replays some rows of the step before.
+// Every pass has all of the step's rows. Later modules saw drafts that have since been rejected, so
+// a step first replays some rows of the step before.
 #include "drafter.h"
 
 struct Replay {
@@ -163,31 +163,4 @@ extern "C" void shift_embeds(const ShiftEmbeds& a) {
     for (Int row = first; row < last; ++row) copy_floats(a.embeds[row], a.embeds[row + 1], a.size);
     copy_floats(a.embeds[last], a.drafts[r], a.size);
   });
-}
-
-// Qwen3.5's MTP joins a token's embedding and a state, each under a norm that scales by 1 + weight.
-struct JoinNormed {
-  Grid grid;
-  Rows out, inputs[2];
-  Tensor weights[2];
-  double epsilon;
-  Int size;
-};
-
-extern "C" void join_normed(const JoinNormed& a) {
-  for (Int row = 0; row < a.grid.x; ++row) {
-    for (Int half = 0; half < 2; ++half) {
-      const Tensor x = a.inputs[half][row], out = a.out[row] + half * a.size;
-      Floats squares = {};
-      for (Int i = 0; i < a.size; i += kLanes) {
-        const Floats values = x.load(i, a.size - i);
-        squares += values * values;
-      }
-      const float scale = 1 / std::sqrt(sum_lanes(squares) / a.size + float(a.epsilon));
-      for (Int i = 0; i < a.size; i += kLanes) {
-        const Floats weight = 1.f + a.weights[half].load(i, a.size - i);
-        out.store(i, x.load(i, a.size - i) * scale * weight, a.size - i);
-      }
-    }
-  }
 }

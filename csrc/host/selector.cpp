@@ -2,6 +2,35 @@
 #include "drafter.h"
 #include "gumbel.h"
 
+struct TopK {
+  Rows logits;
+  Int num_rows, vocab_size, k;
+  Tensor values, tokens;  // dense, best first; ties go to the lower token
+};
+
+extern "C" void top_k(const TopK& a) {
+  for_rows(a.num_rows, [&](Int r) {
+    const Logits row(a.logits[r], a.vocab_size);
+    const auto better = [&](Int x, Int y) { return row[x] != row[y] ? row[x] > row[y] : x < y; };
+    std::vector<Int> best;
+    float floor = -INFINITY;
+    for (Int v = 0; v < row.num_vectors; ++v) {
+      for (unsigned bits = at_least(row.vectors[v], floor); bits; bits &= bits - 1) {
+        best.push_back(v * kLanes + __builtin_ctz(bits));  // padding loses every tie
+      }
+      if (Int(best.size()) < 2 * a.k) continue;
+      std::nth_element(best.begin(), best.begin() + a.k - 1, best.end(), better);
+      best.resize(a.k);
+      floor = std::nextafter(row[best.back()], INFINITY);
+    }
+    std::sort(best.begin(), best.end(), better);
+    for (Int i = 0; i < a.k; ++i) {
+      a.values.set_value(r * a.k + i, row[best[i]]);
+      a.tokens.set(r * a.k + i, best[i]);
+    }
+  });
+}
+
 // Tensors by request and depth are dense.
 struct Walk {
   Grid grid;

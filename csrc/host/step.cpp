@@ -244,3 +244,19 @@ extern "C" void prepare_rope_positions(const PrepareRopePositions& a) {
     }
   }
 }
+
+// A block that held recurrent states is cleared before it holds keys. Sizes are in words.
+struct ZeroBlocks {
+  Grid grid;
+  Tensor addresses, block_strides, page_sizes;  // of each dense piece of a block
+  Tensor blocks;
+};
+
+extern "C" void zero_blocks(const ZeroBlocks& a) {
+  for (Int i = 0; i < a.grid.x; ++i) {
+    for (Int piece = 0; piece < a.grid.y; ++piece) {
+      Word* const first = reinterpret_cast<Word*>(a.addresses[piece]);
+      std::fill_n(first + a.blocks[i] * a.block_strides[piece], a.page_sizes[piece], 0);
+    }
+  }
+}

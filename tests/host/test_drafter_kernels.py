@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 import torch
 
+from tests.host.test_sampling import make_logits
+
 pytestmark = [
     pytest.mark.slow,  # vLLM's speculators take seconds to import
     pytest.mark.skipif(torch.cuda.is_available(), reason="the originals need the interpreter"),
@@ -79,8 +81,8 @@ def buffers(batch):
 class Both:
     """Launches vLLM's kernel, undoes it, and launches the stand-in."""
 
-    def __init__(self, stand_in, check):
-        self.stand_in, self.check, self.num_changes = stand_in, check, 0
+    def __init__(self, stand_in):
+        self.stand_in, self.num_changes = stand_in, 0
 
     def __getitem__(self, grid):
         def launch(*args, **options):
@@ -92,7 +94,7 @@ class Both:
                 tensor.copy_(saved)
             self.stand_in[grid](*args, **options)
             for tensor, want in zip(tensors, expected, strict=True):
-                self.check(tensor, want)
+                assert_equal(tensor, want)
             self.num_changes += not all(map(torch.equal, before, expected))
 
         return launch
@@ -110,9 +112,9 @@ def compare(monkeypatch):
     by_original = {id(value.__wrapped__): value for value in kernels.stand_ins().values()}
     watched = []
 
-    def watch(module, *names, check=assert_equal):
+    def watch(module, *names):
         for name in names:
-            watched.append(Both(by_original[id(getattr(module, name))], check))
+            watched.append(Both(by_original[id(getattr(module, name))]))
             monkeypatch.setattr(module, name, watched[-1])
         return module
 
@@ -211,15 +213,6 @@ def test_mtp_modules_replay_save_and_shift_their_rows(compare, batch, buffers, d
     mtp.update_draft_inputs(*drafts, buffers, embeds, last_rows, padded, len(padded))
 
 
-def test_qwens_mtp_norms_and_joins_its_two_inputs(compare):
-    module = import_module("vllm.kernels.triton.fused_pre_fc_norms")
-    compare(module, "_fused_pre_fc_norms_kernel", check=torch.testing.assert_close)
-    torch.manual_seed(0)
-    embeds, hidden = 1e-3 * states(5, dtype=torch.float32), states(5, dtype=torch.float32)
-    joined = module.fused_pre_fc_norms(embeds, hidden, *torch.randn(2, HIDDEN), 1e-6)
-    assert joined.shape == (5, 2 * HIDDEN)
-
-
 @pytest.mark.parametrize(
     ("samples", "sharded", "fp64"),
     [(False, False, False), (True, False, False), (True, True, True)],
@@ -248,6 +241,18 @@ def test_a_selector_walks_vllms_chain(compare, samples, sharded, fp64):
         best = candidates.gather(2, sampler.scores.argmax(2, keepdim=True))[..., 0]
         num_upsets += int((drafts != best)[[0, 1, 3, 4]].sum())
     assert (num_upsets > 0) == samples
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("k", [1, 16, 512, 1031])
+def test_candidates_are_the_best_tokens_with_ties_to_the_lower(dtype, k):
+    from vllm_ddtree.host.selector import top_k
+
+    logits = make_logits(5, dtype, tied=dtype != torch.float32)
+    logits[1], logits[2], logits[3, 3:] = 0, torch.arange(logits.shape[1]), -torch.inf
+    values, order = logits.sort(descending=True, stable=True)
+    assert_equal(top_k(None, logits, k), (values[:, :k], order[:, :k]))
+    assert_equal(values[:, :k], logits.topk(k).values)
 
 
 def run_both(name, args, written):

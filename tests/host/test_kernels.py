@@ -16,6 +16,7 @@ REPEATING = [5, 6, 7, 8, 5, 6, 9, 5, 6, 7] * 3
 
 def compare_launches(llm, prompts, params):
     """Returns how many launches of each kernel changed a tensor."""
+    from vllm.v1.worker import utils
     from vllm.v1.worker.gpu import input_batch
 
     from vllm_ddtree.host import kernels
@@ -51,6 +52,12 @@ def compare_launches(llm, prompts, params):
     # Only earlier pipeline stages launch this one.
     slots, starts = torch.tensor([2, 0]), torch.tensor([0, 5, 6]).int()
     input_batch.post_update_num_computed_tokens(slots, torch.arange(3).int(), starts)
+    # A young engine's blocks are zero already.
+    pool = torch.ones(2, 4, 50)
+    by_address.append(pool)
+    pieces = torch.tensor([piece.data_ptr() for piece in pool], dtype=torch.uint64)
+    strides, sizes, blocks = torch.tensor([[50, 20], [37, 5], [3, 1]])
+    utils._zero_kv_blocks_kernel[2, 2, 3](pieces, strides, sizes, blocks, BLOCK_SIZE=16)
     return +changes, set(kernels.KERNELS)
 
 

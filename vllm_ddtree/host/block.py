@@ -23,22 +23,40 @@ from vllm_ddtree.ops.native import kernel, pack
 # Exact classes only: a subclass may compute something else.
 _TRANSFORMERS_BLOCKS = {"transformers.models.llama.modeling_llama.LlamaDecoderLayer"}
 _VLLM_BLOCKS = {
+    "vllm.model_executor.models.llama_eagle.LlamaDecoderLayer",
     "vllm.model_executor.models.qwen3.Qwen3DecoderLayer",
     "vllm.model_executor.models.qwen3_dflash.DFlashQwen3DecoderLayer",
 }
 
 
+class Parts(NamedTuple):
+    layer: Attention
+    linears: list[Any]  # QKV, output, gate and up, down
+    norms: list[Any]  # input, MLP, query, key; None for one that the block lacks
+    rotary: Any
+
+
 def fuse(block: nn.Module) -> list[nn.Module]:
     """Replace the block's `forward` if we can, and return the linear layers that it now covers."""
     name = class_name(block)
-    if name not in _TRANSFORMERS_BLOCKS | _VLLM_BLOCKS:
+    parts = parts_of(block) if name in _TRANSFORMERS_BLOCKS | _VLLM_BLOCKS else None
+    if parts is None:
         return []
+    fused = FusedBlock(*parts)
+    block.forward = fused.as_transformers if name in _TRANSFORMERS_BLOCKS else fused.as_vllm
+    return parts.linears
+
+
+def parts_of(block: nn.Module) -> Parts | None:
+    """None unless the C++ calls can stand in for every part."""
     attention, mlp = block.self_attn, block.mlp
     linears: list[Any] = [getattr(attention, name, None) for name in ("qkv_proj", "o_proj")]
     linears += [getattr(mlp, name, None) for name in ("gate_up_proj", "down_proj")]
-    norms = [block.input_layernorm, block.post_attention_layernorm]
+    input_norm = None if type(block.input_layernorm) is nn.Identity else block.input_layernorm
+    norms = [input_norm, block.post_attention_layernorm]
     norms += [getattr(attention, name, None) for name in ("q_norm", "k_norm")]
     layer: Any = getattr(attention, "attn", None)
+    rotary = getattr(attention, "rotary_emb", None)
     if not (
         all(is_unquantized(linear) and linear.tp_size == 1 for linear in linears)
         and all(norm is None or is_plain_norm(norm) for norm in norms)
@@ -48,12 +66,10 @@ def fuse(block: nn.Module) -> list[nn.Module]:
         and layer.kv_sharing_target_layer_name is None
         and not layer.attn_backend.forward_includes_kv_cache_update
         and getattr(attention, "v_scale", None) is None
-        and (name in _TRANSFORMERS_BLOCKS or type(attention.rotary_emb) is RotaryEmbedding)
+        and (class_name(block) in _TRANSFORMERS_BLOCKS or type(rotary) is RotaryEmbedding)
     ):
-        return []
-    fused = FusedBlock(layer, linears, norms, getattr(attention, "rotary_emb", None))
-    block.forward = fused.as_transformers if name in _TRANSFORMERS_BLOCKS else fused.as_vllm
-    return linears
+        return None
+    return Parts(layer, linears, norms, rotary)
 
 
 def is_unquantized(linear: Any) -> bool:
@@ -69,6 +85,11 @@ def is_plain_norm(norm: Any) -> bool:
     )
 
 
+def pack_norm(norm: Any) -> bytes:
+    """A `Norm` of csrc/host/matmul.h."""
+    return pack(norm.weight, float(norm.variance_epsilon)) if norm else pack(None, 0)
+
+
 class _Workspace(NamedTuple):
     struct: bytes
     query: torch.Tensor
@@ -78,7 +99,7 @@ class _Workspace(NamedTuple):
     activated: torch.Tensor
 
 
-class _Call(NamedTuple):
+class Call(NamedTuple):
     """A step's arguments, which blocks of one shape can share."""
 
     space: _Workspace
@@ -87,7 +108,7 @@ class _Call(NamedTuple):
 
 
 @lru_cache(maxsize=4)  # blocks run one at a time, and the next step's size is often the same
-def _workspace(num_tokens: int, shape: tuple[int, int, int, int], dtype: torch.dtype) -> _Workspace:
+def workspace(num_tokens: int, shape: tuple[int, int, int, int], dtype: torch.dtype) -> _Workspace:
     num_heads, num_kv_heads, head_size, intermediate_size = shape
     qkv = torch.empty(num_tokens, num_heads + 2 * num_kv_heads, head_size, dtype=dtype)
     attended = torch.zeros(num_tokens, num_heads, head_size, dtype=dtype)
@@ -116,18 +137,15 @@ class FusedBlock:
 
     def struct_with(self, input_norm: Any) -> bytes:
         struct = b"".join(matrix.struct for matrix in self._matrices)
-        for norm in (input_norm, *self._norms[1:]):
-            struct += pack(*(norm.weight, float(norm.variance_epsilon)) if norm else (None, 0))
+        struct += b"".join(map(pack_norm, (input_norm, *self._norms[1:])))
         return struct + pack(*self._shape[:3])
 
     def store_kv(
         self, struct: bytes, hidden: torch.Tensor, positions: torch.Tensor, slots: torch.Tensor
     ) -> None:
         """The half before attention, for its keys and values alone."""
-        rotary, layer = self._rotary, self._layer
-        rotation = pack_rotation(rotary.cos_sin_cache, rotary.is_neox_style, positions)
-        space = _workspace(len(hidden), self._shape, hidden.dtype)
-        self._before(struct + space.struct + pack(hidden) + rotation)
+        layer, space = self._layer, workspace(len(hidden), self._shape, hidden.dtype)
+        self._before(struct + space.struct + pack(hidden) + self._rotation(positions))
         layer.impl.do_kv_cache_update(layer, space.key, space.value, layer.kv_cache, slots)
 
     def as_transformers(
@@ -146,13 +164,15 @@ class FusedBlock:
         self, positions: torch.Tensor, hidden_states: torch.Tensor, residual: torch.Tensor | None
     ) -> tuple[torch.Tensor, torch.Tensor]:
         hidden = (hidden_states if residual is None else hidden_states + residual).contiguous()
-        positions, rotary = positions.contiguous(), self._rotary
-        rotation = pack_rotation(rotary.cos_sin_cache, rotary.is_neox_style, positions)
+        positions = positions.contiguous()
         residual, out = torch.empty_like(hidden), torch.empty_like(hidden)
-        self.run(self._call(hidden, rotation, residual, out))
+        self.run(self._call(hidden, self._rotation(positions), residual, out))
         return out, residual
 
-    def in_place(self, hidden: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> _Call:
+    def _rotation(self, positions: torch.Tensor) -> bytes:
+        return pack_rotation(self._rotary.cos_sin_cache, self._rotary.is_neox_style, positions)
+
+    def in_place(self, hidden: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> Call:
         """`cos` and `sin` are dense [1, num_tokens, head_size], with equal halves."""
         head_size = self._shape[2]
         rotation = pack(cos, sin, head_size, head_size // 2, 0, None)
@@ -160,19 +180,22 @@ class FusedBlock:
 
     def _call(
         self, hidden: torch.Tensor, rotation: bytes, residual: torch.Tensor, out: torch.Tensor
-    ) -> _Call:
-        space = _workspace(hidden.numel() // self._hidden_size, self._shape, hidden.dtype)
+    ) -> Call:
+        space = workspace(hidden.numel() // self._hidden_size, self._shape, hidden.dtype)
         common = space.struct + pack(hidden)
-        return _Call(space, common + rotation, common + pack(residual, out))
+        return Call(space, common + rotation, common + pack(residual, out))
 
-    def run(self, call: _Call) -> None:
-        (_, query, key, value, attended, _), before, after = call
+    def run(self, call: Call) -> None:
+        self._attend(call.space, call.before)
+        self._after(self._struct + call.after)
+
+    def _attend(self, space: _Workspace, before: bytes) -> None:
+        _, query, key, value, attended, _ = space
         self._before(self._struct + before)
         metadata, layer, kv_cache, slots = get_attention_context(self._name)
         if slots is not None:
             layer.impl.do_kv_cache_update(layer, key, value, kv_cache, slots)
         layer.impl.forward(layer, query, key, value, kv_cache, metadata, output=attended)
-        self._after(self._struct + after)
 
 
 def class_name(module: nn.Module) -> str:

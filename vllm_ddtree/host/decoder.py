@@ -9,12 +9,20 @@ from torch import nn
 from vllm_ddtree.host.block import FusedBlock, class_name, is_plain_norm
 
 _LLAMA = "transformers.models.llama.modeling_llama.LlamaModel"
-_DRAFTER = "vllm.model_executor.models.qwen3_dflash.DFlashQwen3Model"
+# They all store their context as DFlash does.
+_DRAFTERS = {
+    "vllm.model_executor.models.lilicorr.LiLiCorr",
+    "vllm.model_executor.models.qwen3_dflash.DFlashQwen3Model",
+    "vllm.model_executor.models.qwen3_dflash2.DFlash2Qwen3Model",
+    "vllm.model_executor.models.qwen3_dspark.Qwen3DSparkModel",
+    "vllm.model_executor.models.qwen3_dspine.DSpineQwen3Model",
+    "vllm.model_executor.models.qwen3_xpress.Qwen3XPressModel",
+}
 
 
 def fuse(decoder: nn.Module) -> None:
     """Does nothing unless all the decoder's blocks are fused."""
-    if class_name(decoder) not in (_LLAMA, _DRAFTER):
+    if class_name(decoder) not in (_LLAMA, *_DRAFTERS):
         return
     fused: list[Any] = [getattr(block.forward, "__self__", None) for block in decoder.layers]
     if not all(isinstance(block, FusedBlock) for block in fused):

@@ -70,10 +70,6 @@ DRAFTER_KERNELS = {
         "mtp.shift_embeds",
         f"{_SPANS} input_embeds input_embeds_stride0 draft_embeds draft_embeds_stride0 hidden_size",
     ),
-    "....kernels.triton.fused_pre_fc_norms._fused_pre_fc_norms_kernel": (
-        "mtp.join_normed",
-        "out out_stride embeds embeds_stride hidden hidden_stride emb_w hid_w eps H",
-    ),
     f"{_SELECTOR}._selector_walk_kernel": (
         "selector.walk",
         "scores candidate sample_pos req_state temperature seeds tokens realized_scores num_steps "

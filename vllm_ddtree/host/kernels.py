@@ -15,7 +15,7 @@ from typing import Any
 
 from vllm.v1.sample.ops import topk_topp_sampler
 
-from vllm_ddtree.host import sampled_drafts, sampling, xpress
+from vllm_ddtree.host import sampled_drafts, sampling, selector, xpress
 from vllm_ddtree.host.drafter_kernels import DRAFTER_KERNELS
 from vllm_ddtree.ops import native
 from vllm_ddtree.ops.backend import Backend
@@ -78,6 +78,10 @@ KERNELS = {
         "step.compute_slots",
         "max_num_tokens idx_mapping query_start_loc pos block_table_ptrs block_table_strides "
         "block_sizes slot_mapping_enabled slot_mappings slot_mappings_stride PAD_ID",
+    ),
+    "..utils._zero_kv_blocks_kernel": (
+        "step.zero_blocks",
+        "seg_addrs seg_block_strides seg_page_sizes block_ids",
     ),
     "mm.rope._prepare_rope_positions_kernel": (
         "step.prepare_rope_positions",
@@ -192,6 +196,7 @@ LAUNCHERS: dict[str, Callable[..., Any]] = {
         sampled_drafts.rejection_sample
     ),
     "vllm.v1.sample.ops.topk_topp_triton.apply_top_k_top_p_triton": sampling.apply_top_k_top_p,
+    "vllm.model_executor.layers.logits_processor._topk": selector.top_k,
     f"{_XPRESS}.xpress_latent_pass": xpress.mix_latents,
     f"{_XPRESS}.fused_add_argmax_to_blk": xpress.pick_from_vocabulary,
     f"{_XPRESS}.fused_topc_argmax_to_blk": xpress.pick_from_candidates,

@@ -12,7 +12,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     UnquantizedEmbeddingMethod,
 )
 
-from vllm_ddtree.host import block, custom_ops, decoder
+from vllm_ddtree.host import block, custom_ops, decoder, drafter_blocks
 from vllm_ddtree.host.linear import Linear, pack_linear
 from vllm_ddtree.ops.backend import Backend
 
@@ -20,9 +20,10 @@ from vllm_ddtree.ops.backend import Backend
 def accelerate(models: Iterable[nn.Module], backend: Backend, fuse_blocks: bool) -> None:
     """Call it again after the weights change."""
     modules = list(dict.fromkeys(module for model in models for module in model.modules()))
-    fused = set()
+    fused: set[nn.Module] = set()
     if fuse_blocks and backend == "cpp":
-        fused = {linear for module in modules for linear in block.fuse(module)}
+        for module in modules:
+            fused.update(block.fuse(module), drafter_blocks.fuse(module))
         for module in modules:
             decoder.fuse(module)
     products = _Products(backend)
