@@ -71,10 +71,10 @@ def kimi_eagle3(folder, sizes=None):
     target, tensors = _kimi(folder, sizes), None
     if sizes is None:
         sizes, tensors = SIZES, _eagle3_tensors(target)
-    taps = [1, sizes.layers // 2, sizes.layers - 1]
+    taps = sorted({1, sizes.layers // 2, sizes.layers - 1})
     own = {"num_hidden_layers": 1, "draft_vocab_size": sizes.vocab}
     config = _dense_config(sizes, "Eagle3DeepseekV2ForCausalLM", **own)
-    config["eagle_aux_hidden_state_layer_ids"] = taps
+    config |= {"eagle_aux_hidden_state_layer_ids": taps, "num_aux_hidden_states": len(taps)}
     return with_drafter(folder, target, "eagle3", stepwise.DEPTH, config, tensors, **TEXT_ONLY)
 
 

@@ -5,6 +5,7 @@ Given the folder of a `target` of other sizes, they write only configs.
 
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 from tests.families.drafters import blocks, stepwise, targets
 from tests.families.drafters.pair import Pair, save, with_drafter
@@ -45,7 +46,7 @@ def dflash2(folder, target=None):
         own = targets.qwen35(folder)
         config, tensors = blocks.dflash2_config(), blocks.dflash2_tensors(own)
     else:
-        own, tensors = targets.Target(target), None
+        own, tensors = targets.Target(Path(target)), None
         config = _published_dflash2(own.config()["text_config"])
     return with_drafter(folder, own, "dflash", blocks.DEPTH, config, tensors, **TEXT_ONLY)
 
