@@ -40,7 +40,7 @@ setup(
     packages=[*find_packages(include=["vllm_ddtree*"]), *GRAFTED],
     package_dir={"vllm_ddtree": "vllm_ddtree", **GRAFTED},
     package_data={
-        "vllm_ddtree": ["py.typed", "demo_drafter/*"],
+        "vllm_ddtree": ["py.typed", "demo_drafter/*", "tree/scorer/*.json"],
         "vllm_ddtree.csrc": ["**/*.cu", "**/*.cuh", "**/*.cpp", "**/*.h"],
     },
     **(WITH_CUDA_OP if CUDA_ARCHS else {}),

@@ -1,9 +1,9 @@
-"""Fit the constants of noise coupling and context lookup, or measure acceptance, on a CPU.
+"""Fit the constants of noise coupling, or measure what it adds, on a CPU.
 
     python -m benchmarks.calibrate fit PROMPT_DIR         reads PROMPT_DIR/train-*.jsonl
     python -m benchmarks.calibrate evaluate PROMPT_DIR    reads PROMPT_DIR/eval-*.jsonl
 
-`fit` prints constants to paste into vllm_ddtree/tree/. It replays with those now in place, so run
+`fit` prints constants to paste into tree/calibration.py. It replays with those now in place, so run
 it again after a large change. Another sample of answers gives slightly different constants.
 """
 
@@ -17,7 +17,7 @@ import torch
 from tqdm import tqdm
 
 import vllm_ddtree
-from benchmarks.fitting import fit_error_scale, fit_lookup
+from benchmarks.fitting import fit_error_scale
 from benchmarks.replay import Drafts, draft, walk
 from examples.train_drafter.drafter import Drafter
 from examples.train_drafter.storage import read_prompts, restore, store
@@ -25,11 +25,6 @@ from examples.train_drafter.target import Answer, Target
 
 _FIT_SHARES = {0.0: 0.8, 0.3: 0.15, 0.6: 0.15, 1.0: 0.4, 1.5: 0.1}  # temperature: share of --count
 _MAX_PROMPT_TOKENS, _BATCH_SIZE = 300, 40
-_VARIANTS = {
-    "plain": {"coupled": False, "lookup": False},
-    "coupled": {"coupled": True, "lookup": False},
-    "lookup": {"coupled": True, "lookup": True},
-}
 
 
 class Recorder:
@@ -77,16 +72,16 @@ def fit(recorder: Recorder, paths: Sequence[Path], count: int) -> None:
         for drafts in recorder.drafts(path, temperature, max(1, round(count * share)))
     ]
     print(f"ERROR_SCALE = {tuple(round(value, 2) for value in fit_error_scale(answers))}")
-    fields = (f"{name}={value:.2f}" for name, value in fit_lookup(answers)._asdict().items())
-    print(f"COEFFICIENTS = Coefficients({', '.join(fields)})")
 
 
 def report(name: str, answers: Sequence[Drafts], budget: int) -> str:
     """Acceptance lengths, and each one's gain on the last, with its standard error over answers."""
     tokens = sum(len(drafts.roots) for drafts in answers)
     cells, last = [name, str(answers[0].temperature), str(tokens), str(budget)], None
-    for options in _VARIANTS.values():
-        steps = torch.tensor([float(len(walk(each, budget, **options).starts)) for each in answers])
+    for coupled in (False, True):
+        steps = torch.tensor(
+            [float(len(walk(each, budget, coupled=coupled).starts)) for each in answers]
+        )
         cells.append(f"{tokens / steps.sum():.2f}")
         if last is not None:
             ratio = last.sum() / steps.sum()
@@ -97,8 +92,8 @@ def report(name: str, answers: Sequence[Drafts], budget: int) -> str:
 
 
 def evaluate(recorder: Recorder, paths: Sequence[Path], args: argparse.Namespace) -> None:
-    print("| Set | Temperature | Tokens | Budget | Plain | Noise-coupled | And lookup |")
-    print("| --- " * 7 + "|")
+    print("| Set | Temperature | Tokens | Budget | Plain | Noise-coupled |")
+    print("| --- " * 6 + "|")
     for temperature in args.temperatures:
         for path in paths:
             answers = recorder.drafts(path, temperature, args.count)

@@ -14,14 +14,11 @@ from examples.train_drafter.target import Answer, Target
 from vllm_ddtree.tree import (
     Candidates,
     DraftTree,
-    Lookup,
     grow_tree,
     marginal_edges,
-    mix_in_lookup,
     top_candidates,
 )
 from vllm_ddtree.tree.calibration import noise_weights
-from vllm_ddtree.tree.lookup import find_lookup
 
 _NUM_CANDIDATES = 64
 
@@ -42,18 +39,6 @@ class Drafts:
         """[roots, depth]: the tokens that follow each root, and -2 past the end."""
         padded = F.pad(self.tokens, (0, depth), value=-2)
         return padded[self.roots[:, None] + 1 + torch.arange(depth)]
-
-    def lookup(self, max_len: int) -> Lookup:
-        count = len(self.roots)
-        return find_lookup(
-            self.tokens.int().expand(count, -1),
-            self.roots.int() + 1,
-            torch.arange(count),
-            torch.full((count,), float(self.temperature)),
-            self.coupled,
-            max_len=max_len,
-            backend="cpp",
-        )
 
 
 class Walk(NamedTuple):
@@ -107,12 +92,10 @@ def _fields(candidates: Candidates) -> tuple[torch.Tensor, ...]:
     return candidates.scores, candidates.tokens, candidates.log_total
 
 
-def walk(drafts: Drafts, budget: int, *, coupled: bool = True, lookup: bool = False) -> Walk:
+def walk(drafts: Drafts, budget: int, *, coupled: bool = True) -> Walk:
     count = len(drafts.roots)
     tree = DraftTree.empty(count, budget, "cpu")
     edges = marginal_edges(drafts.coupled if coupled else drafts.plain, count, backend="cpp")
-    if lookup:
-        edges = mix_in_lookup(edges, drafts.lookup(budget), backend="cpp")
     spine_only = torch.zeros(count, dtype=torch.bool)
     grow_tree(tree, edges, torch.arange(count), spine_only, max_depth=budget, backend="cpp")
     # Parents come first, so one pass over the nodes follows the true path from every root.

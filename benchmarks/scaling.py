@@ -2,7 +2,7 @@
 
     python -m benchmarks.scaling [--context 256] [--batch 2] [--target T --drafter D]
 
-The tree's part is ranking the drafter's logits, context lookup, growing, layout, the walk and
+The tree's part is ranking the drafter's logits, recycling, scoring and growing, layout, the walk and
 the commit. Attention is the target's layers on the same steps. Exits with 1 if the tree's part
 grows faster. Runs on one rank, eagerly, on the miniature pair unless another is named.
 """
@@ -18,7 +18,7 @@ from vllm_ddtree._harness.settings import ddtree, set_environment
 SCALE = 10
 NUM_STEPS = 12
 ATTENTION = "attention"
-TREE = ("rank", "lookup", "grow", "layout", "walk", "commit")
+TREE = ("rank", "recycle", "grow", "layout", "walk", "commit")
 
 
 def time_steps(llm, context: int, batch: int) -> list[dict[str, float]]:

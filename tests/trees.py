@@ -9,7 +9,7 @@ import random
 import pytest
 import torch
 
-from vllm_ddtree.tree import DraftTree, grow_tree, marginal_edges, mix_in_lookup
+from vllm_ddtree.tree import DraftTree, grow_tree, marginal_edges
 
 BACKENDS = ["torch", "cpp", "triton"]
 each_backend = pytest.mark.parametrize("backend", BACKENDS)
@@ -68,9 +68,18 @@ def path_to(nodes, node):
     return path[::-1]
 
 
-def build_tree(tree, candidates, idx_mapping, spine_only, lookup=None, *, max_depth, backend):
+def build_tree(tree, candidates, idx_mapping, spine_only, *, max_depth, backend):
     """As DFlash's proposer does."""
     edges = marginal_edges(candidates, len(idx_mapping), backend=backend)
-    if lookup is not None:
-        edges = mix_in_lookup(edges, lookup, backend=backend)
     grow_tree(tree, edges, idx_mapping, spine_only, max_depth=max_depth, backend=backend)
+
+
+def first_choices(edges, req):
+    """The lists along a request's spine, each as its tokens and their scores."""
+    tokens, scores, links = (field[req].tolist() for field in edges.tensors)
+    lists, start = [], 0
+    while start >= 0:
+        end = tokens.index(-1, start)
+        lists.append((tokens[start:end], scores[start:end]))
+        start = links[start]
+    return lists

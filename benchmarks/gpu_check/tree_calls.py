@@ -10,9 +10,10 @@ import torch
 from vllm_ddtree import tree as ops
 from vllm_ddtree.ops.backend import Backend
 from vllm_ddtree.ops.compaction import CacheTable, compact_kv
-from vllm_ddtree.tree.lookup import find_lookup
+from vllm_ddtree.tree import scorer
 
 _DEPTH = 7
+_INDEXED = 600  # of the last tokens of a text, since the reference takes them one by one
 _ENTRY = (1, 576)  # Kimi's cache: one head of 576 16-bit numbers
 _BLOCK_SIZE = 64
 
@@ -75,18 +76,24 @@ def step_calls(
     top = Call(ops.top_candidates, logits, budget, None)
     candidates = top("torch")
 
-    history = randint(4, num_reqs, context, dtype=int32)  # so few tokens that the text repeats
-    lengths = torch.full((num_reqs,), context, dtype=int32)
-    look = Call(
-        find_lookup, history, lengths, slots, torch.zeros(num_reqs), candidates, max_len=budget
-    )
-
-    tree = ops.DraftTree.empty(num_reqs, budget, "cpu")
-    lookup = ops.Lookup(randint(vocab_size, num_reqs, budget), torch.full((num_reqs, budget), 0.6))
-    spine_only = torch.zeros(num_reqs, dtype=torch.bool)
-    build = Call(_build_tree, tree, candidates, slots, spine_only, lookup)
+    tree, spine_only = ops.DraftTree.empty(num_reqs, budget, "cpu"), slots < 0
+    build = Call(_build_tree, tree, candidates, slots, spine_only)
     unbuilt = build.copy_to("cpu")
     build("torch")
+
+    history = randint(40, num_reqs, context, dtype=int32)  # so few tokens that the text repeats
+    lengths = torch.full((num_reqs,), context, dtype=int32)
+    sampling = torch.rand(num_reqs, generator=generator).round(), randint(2**62, num_reqs)
+    texts = scorer.Texts(history, lengths, lengths - 1, *sampling, False, vocab_size)
+    memory = scorer.Memory.empty(num_reqs, context, "cpu")
+    memory.cursors[:, 0] = max(0, context - _INDEXED)
+    edges = ops.marginal_edges(candidates, num_reqs, backend="torch")
+    known = memory, texts, scorer.load_weights("cpu")
+    limits = {"max_depth": budget, "size": budget}
+    score = Call(scorer.grow_scored_tree, tree, edges, *known, slots, spine_only, **limits)
+    predictions = ops.top_candidates(
+        logits[:, :40].repeat(nodes, 1)[:num_tokens], 4, backend="torch"
+    )
 
     inputs = randint(vocab_size, num_tokens, dtype=int32), randint(context, num_tokens)
     masks = torch.zeros(num_tokens, budget // 32 + 1, dtype=int32), torch.zeros_like(inputs[0])
@@ -100,8 +107,9 @@ def step_calls(
     return {
         "top_candidates": top,
         "top_candidates with noise": Call(ops.top_candidates, logits, budget, noise),
-        "find_lookup": look,
         "build_tree": unbuilt,
+        "grow_scored_tree": score,
+        "recycle": Call(scorer.recycle, tree, predictions, memory, texts, slots, starts),
         "lay_out": Call(ops.lay_out, tree, *batch, *inputs, *masks),
         "accept": accept,
         "retrace": Call(ops.retrace, tree, path.tokens, path.num_sampled, *batch, num_tokens),
@@ -116,13 +124,11 @@ def _build_tree(
     candidates: ops.Candidates,
     slots: torch.Tensor,
     spine_only: torch.Tensor,
-    lookup: ops.Lookup,
     *,
     backend: Backend,
 ) -> None:
-    """Both sources and the grower. Edges have unspecified entries, so the tree is what counts."""
+    """Edges have unspecified entries, so the tree is what counts."""
     edges = ops.marginal_edges(candidates, len(slots), backend=backend)
-    edges = ops.mix_in_lookup(edges, lookup, backend=backend)
     ops.grow_tree(tree, edges, slots, spine_only, max_depth=tree.budget, backend=backend)
 
 

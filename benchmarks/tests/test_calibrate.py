@@ -65,7 +65,7 @@ def test_calibration_fits_and_evaluates(tmp_path, capsys):
     common = list(map(str, [*common, "--max-new-tokens", 24, "--cache", tmp_path]))
     calibrate.main(["fit", *common])
     printed = capsys.readouterr().out
-    assert "ERROR_SCALE = (" in printed and "(bias=" in printed and "nan" not in printed
+    assert "ERROR_SCALE = (" in printed and "nan" not in printed
 
     tables = []
     for _ in range(2):  # the second reads the cache

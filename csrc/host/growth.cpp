@@ -1,23 +1,22 @@
-// Edges from their sources, and trees from edges. vllm_ddtree/tree documents the arguments.
+// Edges from candidates, and trees from edges. vllm_ddtree/tree documents the arguments.
 
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <queue>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 namespace {
 
 // As in vllm_ddtree/tree/structs.py.
-enum Origin : int8_t { kSpine, kSide, kLookup };
-enum Mark : int8_t { kFirstChoice = 1, kFromContext = 2 };
+enum Origin : int8_t { kSpine, kSide };
 
 struct Entry {
   int32_t token = -1;  // an end mark, unless set
   float score = -INFINITY;
   int32_t link = -1;
-  int8_t mark = 0;
 };
 
 // One request's.
@@ -25,44 +24,22 @@ struct Edges {
   int32_t* tokens;
   float* scores;
   int32_t* links;
-  int8_t* marks;
 
   Edges from(int64_t entry) const {
-    return {tokens + entry, scores + entry, links + entry, marks + entry};
+    return {tokens + entry, scores + entry, links + entry};
   }
   Entry get(int64_t entry) const {
-    return entry < 0 ? Entry{} : Entry{tokens[entry], scores[entry], links[entry], marks[entry]};
+    return entry < 0 ? Entry{} : Entry{tokens[entry], scores[entry], links[entry]};
   }
   void set(int64_t entry, const Entry& value) const {
-    tokens[entry] = value.token, scores[entry] = value.score;
-    links[entry] = value.link, marks[entry] = value.mark;
+    tokens[entry] = value.token, scores[entry] = value.score, links[entry] = value.link;
   }
 };
-
-// Puts `token` in its place in `list`, which includes its end mark, and returns that place.
-size_t mix_in(int32_t token, float weight, std::vector<Entry>& list) {
-  const auto is_same = [&](const Entry& entry) { return entry.token == token; };
-  const auto same = std::find_if(list.begin(), list.end() - 1, is_same);
-  Entry copied = *same;
-  if (copied.token < 0) {
-    copied.token = token, copied.mark = 0;
-  } else {
-    list.erase(same);
-  }
-  copied.mark |= kFromContext;
-  copied.score = std::min(std::log(weight + (1 - weight) * std::exp(copied.score)), 0.f);
-  const float rest = std::log(1 - weight);
-  for (Entry& entry : list) entry.score += rest;
-  const auto is_no_better = [&](const Entry& entry) { return entry.score <= copied.score; };
-  const size_t place = std::find_if(list.begin(), list.end() - 1, is_no_better) - list.begin();
-  list.insert(list.begin() + place, copied);
-  return place;
-}
 
 struct Node {
   float score;
   int depth;
-  bool on_spine;
+  bool on_spine;  // for its next child
 };
 
 // The best child that a node has not yet added to the tree.
@@ -81,15 +58,14 @@ struct Offer {
 
 // With `parents` null, a depth has one list, which is everyone's.
 extern "C" void link_lists(int32_t* out_tokens, float* out_scores, int32_t* out_links,
-                           int8_t* out_marks, int64_t size, const float* scores,
-                           const int64_t* tokens, const float* log_total, const int64_t* parents,
-                           int64_t width, int64_t num_reqs, int64_t depth, int64_t k) {
-  const Edges out{out_tokens, out_scores, out_links, out_marks};
+                           int64_t size, const float* scores, const int64_t* tokens,
+                           const float* log_total, const int64_t* parents, int64_t width,
+                           int64_t num_reqs, int64_t depth, int64_t k) {
+  const Edges out{out_tokens, out_scores, out_links};
   for (int64_t row = 0; row < num_reqs * depth * width; ++row) {
     const int64_t level = row / width, next_lists = (level % depth + 1) * width * (k + 1);
     for (int64_t rank = 0; rank <= k; ++rank) {
       Entry entry;
-      entry.mark = rank == 0 ? kFirstChoice : 0;
       if (rank < k && tokens[row * k + rank] >= 0) {
         const float score = scores[row * k + rank] - log_total[row];
         if (score > -INFINITY) {
@@ -108,46 +84,15 @@ extern "C" void link_lists(int32_t* out_tokens, float* out_scores, int32_t* out_
   }
 }
 
-extern "C" void mix_in_lookup(int32_t* tokens, float* scores, int32_t* links, int8_t* marks,
-                              int64_t size, int32_t* out_tokens, float* out_scores,
-                              int32_t* out_links, int8_t* out_marks, int64_t out_size, int64_t root,
-                              int64_t fan_out, int64_t old_depth, const int64_t* paths,
-                              const float* weights, int64_t num_reqs, int64_t length) {
-  const auto list_start = [&](int64_t depth) {
-    return size + 2 * depth + fan_out * std::min(depth, old_depth);
-  };
-  std::vector<Entry> list;
-  for (int64_t req = 0; req < num_reqs; ++req) {
-    const Edges old = Edges{tokens, scores, links, marks}.from(req * size);
-    const Edges out = Edges{out_tokens, out_scores, out_links, out_marks}.from(req * out_size);
-    for (int64_t entry = 0; entry < out_size; ++entry) {
-      out.set(entry, old.get(entry < size ? entry : -1));
-    }
-    for (int64_t depth = 0, start = root; depth < length; ++depth) {
-      list.assign(1, old.get(depth < old_depth ? start : -1));
-      while (list.back().token >= 0) list.push_back(old.get(start + list.size()));
-      const int64_t token = paths[req * length + depth];
-      if (token >= 0) {
-        Entry& copied = list[mix_in(token, weights[req * length + depth], list)];
-        start = copied.link;
-        if (depth + 1 < length) copied.link = list_start(depth + 1);
-      }
-      for (size_t i = 0; i < list.size(); ++i) out.set(list_start(depth) + i, list[i]);
-      if (token < 0) break;
-    }
-  }
-}
-
-extern "C" void grow_tree(int32_t* tokens, float* scores, int32_t* links, int8_t* marks,
-                          int64_t size, int64_t root, int64_t* tree_tokens, int32_t* tree_parents,
-                          int8_t* tree_origins, float* tree_scores, int64_t budget,
-                          const int32_t* idx_mapping, int64_t num_reqs, const bool* spine_only,
-                          int64_t max_depth) {
+extern "C" void grow_tree(int32_t* tokens, float* scores, int32_t* links, int64_t size,
+                          int64_t* tree_tokens, int32_t* tree_parents, int8_t* tree_origins,
+                          float* tree_scores, int64_t budget, const int32_t* idx_mapping,
+                          int64_t num_reqs, const bool* spine_only, int64_t max_depth) {
   std::vector<Node> nodes;
   for (int64_t req = 0; req < num_reqs; ++req) {
     const int64_t slot = idx_mapping[req];
     if (slot < 0) continue;
-    const Edges edges = Edges{tokens, scores, links, marks}.from(req * size);
+    const Edges edges = Edges{tokens, scores, links}.from(req * size);
     nodes.assign(1, {0, 0, true});
     std::priority_queue<Offer> frontier;
     const auto offer = [&](int parent, int64_t entry) {
@@ -155,7 +100,7 @@ extern "C" void grow_tree(int32_t* tokens, float* scores, int32_t* links, int8_t
       if (score > -INFINITY) frontier.push({score, nodes[parent].depth, parent, entry});
     };
 
-    offer(0, spine_only[slot] ? 0 : root);
+    offer(0, 0);
     int64_t column = slot * budget;
     const int64_t end = column + budget;
     for (; column < end && !frontier.empty(); ++column) {
@@ -163,11 +108,11 @@ extern "C" void grow_tree(int32_t* tokens, float* scores, int32_t* links, int8_t
       frontier.pop();
       const Entry entry = edges.get(best.entry);
       const Node node{best.score, best.parent_depth + 1,
-                      nodes[best.parent].on_spine && (entry.mark & kFirstChoice)};
+                      std::exchange(nodes[best.parent].on_spine, false)};
       nodes.push_back(node);
       tree_tokens[column] = entry.token;
       tree_parents[column] = best.parent;
-      tree_origins[column] = node.on_spine ? kSpine : entry.mark & kFromContext ? kLookup : kSide;
+      tree_origins[column] = node.on_spine ? kSpine : kSide;
       tree_scores[column] = node.score;
       if (!spine_only[slot]) offer(best.parent, best.entry + 1);
       if (node.depth < max_depth) offer(nodes.size() - 1, entry.link);

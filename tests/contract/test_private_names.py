@@ -53,6 +53,13 @@ CONTRACT = {
         "_generate_draft _run_model _num_graph_context_tokens _speculator_name "
         "get_draft_kv_cache_layer_names"
     ),
+    f"{RUNNER}/spec_decode/dflash2/speculator.py": "_prepare_candidates",
+    f"{RUNNER}/spec_decode/dspark/speculator.py": "_markov_step _draft_topk",
+    f"{RUNNER}/spec_decode/multi_module_mtp/speculator.py": "_run_model cudagraph_manager",
+    f"{RUNNER}/spec_decode/standalone_ar/speculator.py": "_run_model prefill_cudagraph_manager",
+    f"{RUNNER}/spec_decode/target_dependent_ar/speculator.py": (
+        "_run_model prefill_cudagraph_manager"
+    ),
     f"{RUNNER}/spec_decode/rejection_sampler.py": "_get_logprobs_tensors _iter_request_chunks",
 }
 # Those of Python and torch, and the first file above.

@@ -13,6 +13,7 @@ from tests.faults import rigs
 from tests.faults.reference_drafter import Reference, best_paths
 from tests.faults.rigs import BUDGET, assert_greedy
 from tests.faults.traffic import PAGE, Job, assert_valid_trees, drive, run
+from tests.trees import first_choices
 from vllm_ddtree._harness.miniatures import qwen
 from vllm_ddtree._harness.miniatures.weights import LIKELY_TOKENS
 
@@ -88,13 +89,11 @@ def drafts_and_answers(llm, jobs):
     proposer, drafts = runner_of(llm).speculator, []
     write, states = proposer.write_trees, proposer.req_states
 
-    def keep(edges, candidates, idx_mapping):
-        logprobs = candidates.scores - candidates.log_total[:, None]
-        parts = (x.cpu().clone().split(proposer.depth) for x in (candidates.tokens, logprobs))
-        for slot, *draft in zip(idx_mapping.tolist(), *parts, strict=True):
+    def keep(edges, idx_mapping):
+        for req, slot in enumerate(idx_mapping.tolist()):
             text = states.all_token_ids.gpu[slot, : states.total_len.gpu[slot]].tolist()
-            drafts.append((text, *draft))
-        write(edges, candidates, idx_mapping)
+            drafts.append((text, *map(torch.tensor, zip(*first_choices(edges, req), strict=True))))
+        write(edges, idx_mapping)
 
     with mock.patch.object(proposer, "write_trees", keep):
         return drafts, drive(llm, jobs, audit=False).answers

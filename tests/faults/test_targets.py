@@ -2,13 +2,14 @@
 
 import json
 import os
+from dataclasses import replace
 from unittest import mock
 
 import pytest
 import torch
 from safetensors.torch import save_file
 
-from tests.engines import assert_same, assert_side_branches_accepted, ddtree
+from tests.engines import assert_same, assert_side_branches_accepted, ddtree, runner_of
 from tests.faults import rigs
 from tests.faults.rigs import BUDGET, DEPTH, assert_greedy
 from tests.faults.traffic import Job, drive, run
@@ -82,16 +83,15 @@ def test_an_image_joins_a_step_of_trees(sighted):
 @pytest.mark.parametrize("copied", [PLACEHOLDER, kimi.MINIATURE.vocab + 1000, -200])
 def test_a_placeholder_that_lookup_copies_from_the_prompt_is_harmless(sighted, copied):
     def drive_copying(llm, jobs):
-        from vllm_ddtree.spec_decode.propose import proposer
+        proposer = runner_of(llm).speculator
+        stock, texts = proposer._texts, proposer.req_states.all_token_ids.gpu
 
-        def find_lookup(*args, **kwargs):
-            lookup = stock(*args, **kwargs)
-            lookup.tokens[:, :3] = torch.tensor([ord("e"), copied, ord("t")])
-            lookup.weights[:, :3] = 0.6
-            return lookup
+        def with_marks():
+            marked = texts.clone()
+            marked[:, 1::3] = copied
+            return replace(stock(), tokens=marked)
 
-        stock = proposer.find_lookup
-        with mock.patch.object(proposer, "find_lookup", find_lookup):
+        with mock.patch.object(proposer, "_texts", with_marks):
             return drive(llm, jobs, audit=False).answers
 
     jobs = [image_job(0)]

@@ -116,5 +116,6 @@ def release(llm):
     from tests.engines import runner_of
 
     runner = runner_of(llm)
-    runner.cudagraph_manager.release_graphs()
-    runner.speculator.query_cudagraph_manager.release_graphs()
+    for name, part in (*vars(runner).items(), *vars(runner.speculator).items()):
+        if name.endswith("cudagraph_manager"):
+            part.release_graphs()

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from tests.engines import Engine, assert_same, assert_side_branches_accepted, ddtree, generate
+from tests.families.drafters import DRAFTERS
 from tests.rehearsal import replay
 from vllm_ddtree._harness.miniatures import qwen
 
@@ -23,19 +24,17 @@ PARAMS = [
 ]
 
 
+def start(target, spec):
+    graphs = {"cudagraph_mode": "FULL_DECODE_ONLY", "decode_cudagraph_capture_request_sizes": [4]}
+    limits = {"max_num_seqs": 4, "enable_prefix_caching": False}
+    return Engine(target, spec, before=replay.install, compilation_config=graphs, **limits)
+
+
 @pytest.fixture(scope="module", params=["cpp", pytest.param("triton", marks=pytest.mark.extended)])
 def engine(request):
     pair = qwen.miniature()
     spec = ddtree(pair.drafter, BUDGET, kernels=request.param, context_lookup=True)
-    graphs = {"cudagraph_mode": "FULL_DECODE_ONLY", "decode_cudagraph_capture_request_sizes": [4]}
-    with Engine(
-        pair.target,
-        spec,
-        before=replay.install,
-        compilation_config=graphs,
-        max_num_seqs=4,
-        enable_prefix_caching=False,
-    ) as engine:
+    with start(pair.target, spec) as engine:
         yield engine
 
 
@@ -57,14 +56,35 @@ def honest(engine):
     return engine.call(eager_and_replayed)
 
 
-def test_replays_give_the_eager_tokens_and_trees(honest):
-    eager, replayed, num_replays = honest
+def assert_replayed_as_run(eager, replayed, num_replays):
     assert_same(replayed, eager)
     assert trees(replayed) == trees(eager)
     assert_side_branches_accepted(replayed)
     steps = [len(answer.steps) for answer in replayed]
     assert len(set(steps)) == 3
     assert num_replays > 2 * max(steps)  # the target's and the drafter's
+
+
+def test_replays_give_the_eager_tokens_and_trees(honest):
+    assert_replayed_as_run(*honest)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("name", ["dflash2", "dspark", "xpress", "eagle3", "draft-model"])
+def test_so_do_those_of_the_other_families_of_drafters(name, tmp_path):
+    pair = DRAFTERS[name](tmp_path)
+    with start(pair.target, pair.tree_config(BUDGET)) as engine:
+        assert_replayed_as_run(*engine.call(eager_and_replayed))
+
+
+@pytest.mark.extended
+def test_so_do_those_with_no_drafter():
+    spec = ddtree(None, BUDGET, context_lookup=True) | {"model": None}
+    with start(qwen.miniature().target, spec) as engine:
+        eager, replayed, num_replays = engine.call(eager_and_replayed)
+    assert_same(replayed, eager)
+    assert trees(replayed) == trees(eager)
+    assert replayed[2].num_accepted > 0 and num_replays > 2 * len(replayed[2].steps)
 
 
 def reallocate_lengths():

@@ -153,3 +153,13 @@ def test_bad_arguments_are_named():
         top_candidates(logits, 1, token_ids=torch.arange(8).int(), backend="cpp")
     with pytest.raises(ValueError, match="needs a dense tensor"):
         top_candidates(logits, 1, token_ids=torch.arange(16)[::2], backend="triton")
+
+
+@each_backend
+def test_each_row_may_have_tokens_of_its_own(backend):
+    logits, weights = randn(3, 16), [[1, 0.9, 0.8], [0.5, 0, 1]]
+    token_ids = torch.randperm(5000, generator=torch.Generator().manual_seed(0))[:48].view(3, 16)
+    got = run(backend, logits, 16, weights, token_ids=token_ids)
+    for row, own in enumerate(token_ids):
+        alone = run("torch", logits, 16, weights, token_ids=own)
+        assert_same(*(Candidates(*(field[row] for field in c.tensors)) for c in (got, alone)))

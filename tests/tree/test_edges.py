@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.trees import device_for, each_backend, ints, nodes_of, path_to
-from vllm_ddtree.tree import DraftTree, Edges, Lookup, Mark, Origin, grow_tree, mix_in_lookup
+from vllm_ddtree.tree import DraftTree, Edges, Origin, grow_tree
 
 DEPTH, FAN_OUT, VOCAB = 3, 3, 6
 OTHER = -1  # any token that a list lacks
@@ -42,36 +42,27 @@ def edges_of(drafters, device):
         starts, entries = {None: -1}, []
         for name, siblings in lists.items():
             starts[name] = len(entries)
-            entries += [(rank, token, *siblings[token]) for rank, token in enumerate(siblings)]
+            entries += [(token, *siblings[token]) for token in siblings]
         row = [
-            (token, math.log(p) if p else -math.inf, starts[child], Mark.FIRST_CHOICE * (rank == 0))
-            for rank, token, p, child in entries
+            (token, math.log(p) if p else -math.inf, starts[child]) for token, p, child in entries
         ]
-        rows.append(row + [(5, 0.0, 0, 0)] * (size - len(row)))  # never to be read
+        rows.append(row + [(5, 0.0, 0)] * (size - len(row)))  # never to be read
     fields = torch.tensor(rows, device=device).unbind(2)
-    dtypes = (torch.int32, torch.float32, torch.int32, torch.int8)
+    dtypes = (torch.int32, torch.float32, torch.int32)
     tensors = (field.to(dtype).contiguous() for field, dtype in zip(fields, dtypes, strict=True))
-    return Edges(*tensors, fan_out=FAN_OUT, depth=DEPTH)
+    return Edges(*tensors)
 
 
-def every_path(lists, lookups):
-    """{path: (probability, origin)}. A lookup is a path and its weight; later ones lie on top."""
+def every_path(lists):
+    """{path: (probability, origin)}"""
     found = {}
 
     def visit(path, chance, name, on_spine):
-        siblings = lists.get(name, {OTHER: (0.0, None)})
-        chances, copied = {token: p for token, (p, _) in siblings.items()}, set()
-        for tokens, weight in lookups:
-            if len(path) < len(tokens) and path == tuple(tokens[: len(path)]):
-                copied.add(token := tokens[len(path)])
-                chances = {other: (1 - weight) * p for other, p in chances.items()}
-                chances[token] = weight + chances.get(token, 0)
-        for token, p in chances.items():
+        for rank, (token, (p, below)) in enumerate(lists.get(name, {}).items()):
             if p:
-                stays = on_spine and token == next(iter(siblings))
-                origin = Origin.LOOKUP if token in copied else Origin.SIDE
-                found[*path, token] = chance * p, Origin.SPINE if stays else origin
-                visit((*path, token), chance * p, siblings.get(token, siblings[OTHER])[1], stays)
+                stays = on_spine and rank == 0
+                found[*path, token] = chance * p, Origin.SPINE if stays else Origin.SIDE
+                visit((*path, token), chance * p, below, stays)
 
     visit((), 1.0, (0, "root"), True)
     return found
@@ -109,32 +100,16 @@ def test_the_tree_is_the_likeliest_paths_and_keeps_their_scores(backend, kind):
     drafters = [drafter(kind, seed) for seed in range(2)]
     found = grown(edges_of(drafters, device_for(backend)), backend, 12)
     for lists, tree in zip(drafters, found, strict=True):
-        assert_best(tree, every_path(lists, []), 12)
+        assert_best(tree, every_path(lists), 12)
 
 
 @each_backend
 @each_kind
-@pytest.mark.parametrize("num_lookups", [1, 2])
-def test_lookups_mix_into_any_edges(backend, kind, num_lookups):
-    device, rng = device_for(backend), random.Random(1)
+def test_spine_only_follows_the_first_choices(backend, kind):
     drafters = [drafter(kind, seed) for seed in range(3)]
-    edges, lookups = edges_of(drafters, device), [[] for _ in drafters]
-    for weight in (0.7, 0.4)[:num_lookups]:
-        # One follows the spine and goes on, one wanders, and one ends early.
-        spine = max((p for p, (_, o) in every_path(drafters[0], []).items() if not o), key=len)
-        paths = [[*spine, 1, 2], rng.choices(range(VOCAB), k=5), [rng.randrange(VOCAB)]]
-        padded = ints([(path + [-1] * 5)[:5] for path in paths], device, torch.int64)
-        lookup = Lookup(padded, torch.full(padded.shape, weight, device=device))
-        edges = mix_in_lookup(edges, lookup, backend=backend)
-        for own, path in zip(lookups, paths, strict=True):
-            own.append((path, weight))
-    found = list(grown(edges, backend, 14))
-    for lists, own, tree in zip(drafters, lookups, found, strict=True):
-        assert_best(tree, every_path(lists, own), 14)
-    assert {origin for _, origins, _ in found for origin in origins} == set(Origin)
-
+    edges = edges_of(drafters, device_for(backend))
     for lists, tree in zip(drafters, grown(edges, backend, 14, spine_only=True), strict=True):
-        spine = {path: node for path, node in every_path(lists, []).items() if not node[1]}
+        spine = {path: node for path, node in every_path(lists).items() if not node[1]}
         assert_best(tree, spine, 14)
 
 

@@ -6,16 +6,16 @@ import pytest
 import torch
 
 from tests.trees import build_tree, device_for, draft_tree, each_backend, ints, nodes_of, path_to
-from vllm_ddtree.tree import Candidates, DraftTree, Lookup, Origin, top_candidates
+from vllm_ddtree.tree import Candidates, DraftTree, Origin, top_candidates
 
-SPINE, SIDE, LOOKUP = Origin
+SPINE, SIDE = Origin.SPINE, Origin.SIDE
 
 
 def randn(depth, vocab_size, seed=0):
     return 3 * torch.randn(depth, vocab_size, generator=torch.Generator().manual_seed(seed))
 
 
-def heap_tree(logits, budget, max_depth=None, path=(), weights=()):
+def heap_tree(logits, budget, max_depth=None):
     """The definition: pop the likeliest path, and push all its children."""
     found = top_candidates(logits, budget, backend="torch")
     edges = (found.scores - found.log_total[:, None]).clamp(max=0).tolist()
@@ -23,15 +23,9 @@ def heap_tree(logits, budget, max_depth=None, path=(), weights=()):
     nodes, heap = [], [(np.float32(0), 0, 0, 0, ())]
     while heap and len(nodes) <= budget:
         cost, depth, parent, _, prefix = heapq.heappop(heap)
-        on_path = prefix == tuple(path[:depth])
         on_spine = prefix == tuple(row[0] for row in tokens[:depth])
-        nodes.append((*prefix[-1:], parent, SPINE if on_spine else LOOKUP if on_path else SIDE))
+        nodes.append((*prefix[-1:], parent, SPINE if on_spine else SIDE))
         children = dict(zip(tokens[depth], edges[depth], strict=True)) if depth < len(edges) else {}
-        if on_path and depth < len(path):
-            weight, q = weights[depth], math.exp(children.pop(path[depth], -math.inf))
-            rest = {token: edge + math.log(1 - weight) for token, edge in children.items()}
-            chance = weight + (1 - weight) * q
-            children = {path[depth]: math.log(chance) if chance else -math.inf, **rest}
         for rank, (token, edge) in enumerate(children.items()):
             if edge > -math.inf and depth < (max_depth or budget):
                 entry = (cost - np.float32(edge), depth + 1, len(nodes) - 1, rank, (*prefix, token))
@@ -43,16 +37,14 @@ def candidates_of(logits, k, device):
     return top_candidates(logits.to(device), k, backend="torch")
 
 
-def build(backend, logits, budget, max_depth=None, path=None, weights=None, spine_only=False):
+def build(backend, logits, budget, max_depth=None, spine_only=False):
     device = device_for(backend)
     tree = draft_tree([[(9, 1, SIDE)] * budget], budget, device)  # stale nodes must go
-    lookup = path and Lookup(ints([path], device, torch.int64), torch.tensor([weights]).to(device))
     build_tree(
         tree,
         candidates_of(logits, min(budget, logits.shape[1]), device),
         ints([0], device),
         torch.tensor([spine_only], device=device),
-        lookup,
         max_depth=max_depth or budget,
         backend=backend,
     )
@@ -90,8 +82,8 @@ def test_the_widest_and_the_deepest_tree(backend):
     assert build(backend, torch.zeros(2, 600), 512) == [
         (token, 0, SIDE if token else SPINE) for token in range(512)
     ]
-    chain = build(backend, torch.zeros(1, 2), 512, path=[5] * 512, weights=[0.999] * 512)
-    assert chain == [(5, node, LOOKUP) for node in range(512)]
+    sure = torch.tensor([0, -math.inf]).expand(512, 2)
+    assert build(backend, sure, 512) == [(0, node, SPINE) for node in range(512)]
 
 
 @each_backend
@@ -139,7 +131,7 @@ def test_a_score_above_the_total_cannot_put_a_child_before_its_parent(backend):
 @each_backend
 @pytest.mark.parametrize("max_depth", [1, 2, 5])
 def test_no_node_is_deeper_than_max_depth(backend, max_depth):
-    arguments = (randn(3, 20), 12, max_depth, [3] * 8, [0.9] * 8)
+    arguments = (3 * randn(8, 20), 12, max_depth)
     nodes = build(backend, *arguments)
     assert nodes == heap_tree(*arguments)
     assert max(depths(nodes)) == max_depth
@@ -149,25 +141,8 @@ def test_no_node_is_deeper_than_max_depth(backend, max_depth):
 @pytest.mark.parametrize(("budget", "max_depth", "size"), [(8, 8, 4), (3, 3, 3), (8, 2, 2)])
 def test_spine_only_gives_the_first_choices_alone(backend, budget, max_depth, size):
     logits = randn(4, 20) / 10
-    nodes = build(backend, logits, budget, max_depth, [3] * 6, [0.9] * 6, spine_only=True)
+    nodes = build(backend, logits, budget, max_depth, spine_only=True)
     assert nodes == [(logits[depth].argmax().item(), depth, SPINE) for depth in range(size)]
-
-
-@each_backend
-@pytest.mark.filterwarnings("ignore:divide by zero encountered in log")  # the interpreter's log(0)
-@pytest.mark.parametrize("weight", [0.0, 0.15, 0.8])
-@pytest.mark.parametrize("ranks", [(0, 0, 0), (0, 2, 1), (1, 0, 0), (29, 0, 3)], ids=str)
-def test_the_lookup_path_competes_for_the_budget(backend, ranks, weight):
-    logits = randn(3, 30, seed=1)
-    path = [*logits.argsort(descending=True)[range(3), ranks].tolist(), 7, 7, 8]
-    nodes = build(backend, logits, 14, None, path, [weight] * 6)
-    assert nodes == heap_tree(logits, 14, None, path, [weight] * 6)
-    if weight == 0:
-        assert [node[:2] for node in nodes] == [node[:2] for node in heap_tree(logits, 14)]
-    if weight == 0.8:
-        deepest = path_to(nodes, depths(nodes).index(6) + 1)
-        assert [nodes[node - 1][0] for node in deepest[1:]] == path
-        assert nodes[deepest[-1] - 1][2] == LOOKUP
 
 
 @each_backend
@@ -175,38 +150,30 @@ def test_the_lookup_path_competes_for_the_budget(backend, ranks, weight):
 def test_requests_write_their_own_slots_and_padding_none(backend, dtype):
     device, stale = device_for(backend), [(9, 0, SIDE)]
     logits = [randn(3, 20, seed) for seed in range(5)]
-    paths = [[4, -1, 6, 7], [1, 2, 3, 4], [-1, 2, 3, 4], [1, 2, 3, 4], [5, 6, 7, 8]]
-    weights = torch.linspace(0.5, 0.9, 20).view(5, 4)
     tree = draft_tree([stale] * 5, 9, device)
     build_tree(
         tree,
         candidates_of(torch.cat(logits), 9, device),
         ints([3, -1, 0, 1, 2], device, dtype),
         ints([0, 1, 0, 0, 0], device, torch.bool),
-        Lookup(ints(paths, device, torch.int64), weights.to(device)),
         max_depth=9,
         backend=backend,
     )
     assert [nodes_of(tree, slot) for slot in range(5)] == [
         heap_tree(logits[2], 9),
         [(token, node, SPINE) for node, token in enumerate(logits[3].argmax(1).tolist())],
-        heap_tree(logits[4], 9, None, paths[4], weights[4].tolist()),
-        heap_tree(logits[0], 9, None, [4], weights[0].tolist()),
+        heap_tree(logits[4], 9),
+        heap_tree(logits[0], 9),
         stale,
     ]
 
 
 def test_bad_arguments_are_named():
     found, flags = candidates_of(randn(3, 4), 2, "cpu"), torch.zeros(2, dtype=torch.bool)
-    tree, lookup = (
-        DraftTree.empty(2, 513, "cpu"),
-        Lookup(torch.ones(2, 1).long(), torch.zeros(2, 1)),
-    )
+    tree = DraftTree.empty(2, 513, "cpu")
     with pytest.raises(ValueError, match="3 rows of candidates for 2 requests"):
         build_tree(tree, found, ints([0, 1]), flags, max_depth=2, backend="torch")
     with pytest.raises(ValueError, match="max_depth is 0"):
         build_tree(tree, found, ints([0]), flags, max_depth=0, backend="torch")
-    with pytest.raises(ValueError, match="2 lookup paths of length 1 for 1 requests"):
-        build_tree(tree, found, ints([0]), flags, lookup, max_depth=2, backend="torch")
     with pytest.raises(ValueError, match="at most 512"):
         build_tree(tree, found, ints([0]), flags, max_depth=2, backend="triton")

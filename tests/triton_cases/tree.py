@@ -5,9 +5,9 @@ import torch
 from tests.trees import build_tree
 from vllm_ddtree.tree import (
     DraftTree,
-    Lookup,
     Noise,
     accept,
+    conditional_edges,
     lay_out,
     retrace,
     top_candidates,
@@ -19,18 +19,17 @@ def step(num_reqs, budget, vocab_size, dtype, *, extras=False, use_fp64=False, r
         return torch.zeros(size + num_reqs, *shape, dtype=dtype)[num_reqs:]
 
     num_rows, num_tokens = num_reqs * 7, num_reqs * (budget + 1)
-    noise = lookup = None
+    noise = None
     if extras:
         keys, weights = zeros(num_rows, dtype=torch.int64), zeros(num_rows, dtype=torch.float32)
         noise = Noise(keys, keys, weights, weights, use_fp64)
-        lookup = Lookup(*(zeros(num_reqs, 16, dtype=t) for t in (torch.int64, torch.float32)))
     logits = torch.empty(num_rows, vocab_size, dtype=dtype)
     token_ids = torch.arange(vocab_size) if reduced else None
     found = top_candidates(logits, budget, noise, token_ids=token_ids, backend="triton")
 
     tree, spine_only = DraftTree.empty(16, budget, "cpu"), torch.zeros(16, dtype=torch.bool)
     batch = (zeros(num_reqs), zeros(num_reqs + 1), zeros(num_reqs + 1))
-    build_tree(tree, found, batch[0], spine_only, lookup, max_depth=budget, backend="triton")
+    build_tree(tree, found, batch[0], spine_only, max_depth=budget, backend="triton")
     rows, longs = zeros(num_tokens), zeros(num_tokens, dtype=torch.int64)
     lay_out(tree, *batch, rows, longs, zeros(num_tokens, budget // 32 + 1), rows, backend="triton")
     accepted = accept(tree, longs, *batch, num_tokens, backend="triton")
@@ -59,6 +58,19 @@ def launch_smallest():
 
 def launch_reduced_vocabulary():
     yield from steps(31, 32_000, torch.float16, extras=True, use_fp64=True, reduced=True)
+
+
+def launch_lattice():
+    def link(num_reqs, depth):
+        tokens = torch.zeros(num_reqs, depth, 16, dtype=torch.int64)
+        ids = torch.zeros(tokens.numel(), 16, dtype=torch.int64)
+        noise = Noise(*(torch.zeros(len(ids), dtype=t) for t in [torch.int64] * 2 + [None] * 2))
+        found = top_candidates(ids.float(), 16, noise, token_ids=ids, backend="triton")
+        conditional_edges(found, tokens, backend="triton")
+
+    link(1, 7)
+    yield
+    link(16, 3)
 
 
 # In bytes. At these sizes the selection kernel, one program a row, spills a few registers.

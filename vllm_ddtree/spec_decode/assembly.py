@@ -42,6 +42,7 @@ class RunnerParts(GPUModelRunner):
     def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
         super().__init__(vllm_config, device)
         self.options = self.speculative_config.speculator_config.options
+        self.reads_hidden_states = self.speculative_config.uses_target_hidden_states
         self.budget = self.num_speculative_steps
         self.chain_only = chain_reason(vllm_config) is not None
         self.backend = step_backend(self.options, device)
@@ -114,7 +115,8 @@ class RunnerParts(GPUModelRunner):
         if self.recurrent_layers:
             caches = self.kv_cache_config, self.block_tables.input_block_tables
             self.states.append(RecurrentStates(self.recurrent_layers, *caches, self.backend))
-        if self.is_last_pp_rank:  # on an earlier stage, later steps have taken the rows by then
+        # On an earlier stage, later steps have taken the rows by then.
+        if self.is_last_pp_rank and self.speculative_config.speculator_config.depth:
             self.states.append(BatchRows())
         query_lens = self.vllm_config.get_decode_cudagraph_query_lens(self.budget + 1)
         if self.options.budget_policy == "adaptive" and not self.chain_only:

@@ -47,8 +47,9 @@ class TreeRunner(RunnerParts):
             output = super().sample_tokens(grammar_output)
             self.earlier_stage.await_paths(step)
             return output
-        last = get_drafter_hidden_states(self.model, scored.hidden_states)
-        step.hidden_states = scored.aux_hidden_states or [last]
+        if self.reads_hidden_states:
+            last = get_drafter_hidden_states(self.model, scored.hidden_states)
+            step.hidden_states = scored.aux_hidden_states or [last]
         output = super().sample_tokens(grammar_output)
         assert step.report is not None
         return ReportingOutput(output, step.report)
@@ -57,6 +58,7 @@ class TreeRunner(RunnerParts):
         result = super().sample(states, step, grammar)  # with drafts, by the scorer's walk
         if step.accepted is not None:
             self.commit(step)  # now, because the drafter overwrites the slot mappings
+            self.speculator.recycle(step)
         tracer = self.trace.follow(step, self.req_states.draft_tokens) if self.trace else None
         step.report = PendingReport(step, self.timer, tracer)
         return result

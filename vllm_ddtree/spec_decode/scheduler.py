@@ -46,12 +46,12 @@ class TreeScheduler(Scheduler):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        options = self.vllm_config.speculative_config.speculator_config.options
-        self._counts = TreeCounts()
+        method = self.vllm_config.speculative_config.speculator_config
+        self._counts = TreeCounts(has_drafter=method.depth > 0)
         self.budget_policy: AdaptiveBudget | None = None
         config = self.vllm_config
         max_rows = graphs.max_recorded_rows(config) if support.has_records(config) else None
-        if options.budget_policy == "adaptive":
+        if method.options.budget_policy == "adaptive":
             max_tokens = graphs.max_step_tokens(config)
             max_tokens = min(max_tokens, max_rows or max_tokens)
             self.budget_policy = AdaptiveBudget(self.num_spec_tokens, max_tokens)

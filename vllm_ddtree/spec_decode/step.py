@@ -6,7 +6,7 @@ import torch
 from vllm.v1.worker.gpu.input_batch import InputBatch
 
 from vllm_ddtree.spec_decode.observe.report import PendingReport
-from vllm_ddtree.tree import Accepted, DraftTree
+from vllm_ddtree.tree import Accepted, Candidates, DraftTree
 
 
 @dataclass(kw_only=True, slots=True)
@@ -27,6 +27,7 @@ class TreeStep(InputBatch):
     hidden_states: list[torch.Tensor] = field(default_factory=list)
     # Walk: None if no request had a draft
     accepted: Accepted | None = None
+    predictions: Candidates | None = None  # the target's at each node, if they are recycled
     # Report
     report: PendingReport | None = None
 

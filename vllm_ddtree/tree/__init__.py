@@ -1,7 +1,7 @@
 """Growing and walking draft trees. Needs torch and Triton, never vLLM.
 
-A source turns guesses into `Edges`, or adds its own to them. The grower takes the best paths
-through those, and knows no source.
+A drafter's guesses become `Edges`. The grower takes the best paths through those, and knows no
+drafter. `scorer` grows trees from the request's own text as well.
 
 B is the budget, L the drafter's depth, R the requests in the batch, S the request slots and T the
 batch's query rows. `idx_mapping` [R] maps a request to its slot; -1 is padding. Index tensors are
@@ -11,23 +11,19 @@ dense. No launcher reads device data, so all can be captured in a CUDA graph.
 from vllm_ddtree.tree.candidates import merge_candidates, top_candidates
 from vllm_ddtree.tree.grower import grow_tree
 from vllm_ddtree.tree.layout import lay_out
-from vllm_ddtree.tree.links import conditional_edges, marginal_edges, spine_of
-from vllm_ddtree.tree.lookup import find_lookup
-from vllm_ddtree.tree.mixture import mix_in_lookup
+from vllm_ddtree.tree.links import conditional_edges, marginal_edges
 from vllm_ddtree.tree.structs import (
     Accepted,
     Candidates,
     DraftTree,
     Edges,
-    Lookup,
-    Mark,
     Noise,
     Origin,
 )
 from vllm_ddtree.tree.walk import accept, retrace
 
 # The files of `csrc/host/` that the `cpp` back end of these ops loads.
-LIBRARIES = ("tree_candidates", "lookup", "growth", "tree")
+LIBRARIES = ("tree_candidates", "scorer", "growth", "tree")
 
 __all__ = [
     "LIBRARIES",
@@ -35,19 +31,14 @@ __all__ = [
     "Candidates",
     "DraftTree",
     "Edges",
-    "Lookup",
-    "Mark",
     "Noise",
     "Origin",
     "accept",
     "conditional_edges",
-    "find_lookup",
     "grow_tree",
     "lay_out",
     "marginal_edges",
     "merge_candidates",
-    "mix_in_lookup",
     "retrace",
-    "spine_of",
     "top_candidates",
 ]

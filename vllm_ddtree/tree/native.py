@@ -33,6 +33,5 @@ def edge_arguments(edges: Edges) -> tuple[int, ...]:
         address(edges.tokens, torch.int32),
         address(edges.scores, torch.float32),
         address(edges.links, torch.int32),
-        address(edges.marks, torch.int8),
         edges.size,
     )

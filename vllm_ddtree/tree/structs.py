@@ -1,7 +1,7 @@
 """The batched tensors that pass between the tree ops. All are dense."""
 
 from dataclasses import dataclass
-from enum import IntEnum, IntFlag
+from enum import IntEnum
 from typing import Self
 
 import torch
@@ -12,14 +12,7 @@ class Origin(IntEnum):
 
     SPINE = 0  # first choices all the way from the root
     SIDE = 1
-    LOOKUP = 2  # off the spine, on the lookup path
-
-
-class Mark(IntFlag):
-    """What an edge says of its token. The grower turns a path's marks into an `Origin`."""
-
-    FIRST_CHOICE = 1  # the drafter's
-    FROM_CONTEXT = 2
+    LOOKUP = 2  # off the spine, and owed to the context or to recycled predictions
 
 
 @dataclass(slots=True)
@@ -29,33 +22,28 @@ class Edges:
     A list runs best first, holds distinct tokens, and ends at its first entry of token -1. An entry
     links to the list that its children come from, so children may depend on their parent, or be
     shared by many. The end mark's link is for the children of a token that the list lacks, which
-    another source may add. What follows an end mark, up to the next list, is unspecified.
+    the scorer may add. What follows an end mark, up to the next list, is unspecified.
 
-    The drafter's own list for the root starts at entry 0, with its first choice.
+    The root's list starts at entry 0.
     """
 
     tokens: torch.Tensor  # [R, E] int32
     scores: torch.Tensor  # [R, E] float32 log-probabilities, at most 0; -inf at an end mark
     links: torch.Tensor  # [R, E] int32, the first entry of a list; -1 for no children
-    marks: torch.Tensor  # [R, E] int8 `Mark`
-    fan_out: int  # the most tokens in a list
-    depth: int  # the longest path
-    root: int = 0  # the first entry of the root's list
+    is_conditional: bool = False  # whether a list took its parent's token into account
 
     @classmethod
-    def empty(
-        cls, num_reqs: int, size: int, device: torch.device, fan_out: int, depth: int, root: int = 0
-    ) -> Self:
+    def empty(cls, num_reqs: int, size: int, device: torch.device) -> Self:
         """Uninitialised buffers, for a kernel to fill."""
-        tokens, scores, links, marks = (
+        tokens, scores, links = (
             torch.empty(num_reqs, size, dtype=dtype, device=device)
-            for dtype in (torch.int32, torch.float32, torch.int32, torch.int8)
+            for dtype in (torch.int32, torch.float32, torch.int32)
         )
-        return cls(tokens, scores, links, marks, fan_out, depth, root)
+        return cls(tokens, scores, links)
 
     @property
     def tensors(self) -> tuple[torch.Tensor, ...]:
-        return self.tokens, self.scores, self.links, self.marks
+        return self.tokens, self.scores, self.links
 
     @property
     def size(self) -> int:
@@ -135,14 +123,6 @@ class Candidates:
                 "give each request one row for each depth"
             )
         return num_rows // num_reqs
-
-
-@dataclass(slots=True)
-class Lookup:
-    """For each request, a path copied from its context."""
-
-    tokens: torch.Tensor  # [R, M] int64; -1 ends the path
-    weights: torch.Tensor  # [R, M] float32 in [0, 1): the trust in a token, given those before it
 
 
 @dataclass(slots=True)

@@ -9,33 +9,21 @@ import pytest
 
 from tests.engines import Engine, assert_same, generate, runner_of
 from tests.families.drafters import DRAFTERS
+from tests.trees import first_choices
 from vllm_ddtree._harness.miniatures import qwen
 from vllm_ddtree.tree import Origin
 
 pytestmark = pytest.mark.slow
 
 COMMON = ("dflash2", "dspark", "eagle3", "draft-model", "qwen35-mtp")
-COMBS = (
-    "xpress",
-    "eagle",
-    "eagle3",
-    "draft-model",
-    "mtp",
-    "mtp-multi",
-    "qwen35-mtp",
-    "kimi-eagle3",
-)
+ONE_LIST_A_DEPTH = {"dspark-plain", "xpress", "draft-model"} | {
+    name for name in DRAFTERS if "eagle" in name or "mtp" in name
+}
 PROMPTS = qwen.prompts([30, 9, 90])  # the last is prefilled in chunks
 LENGTH = 40
 GREEDY = {"max_tokens": LENGTH, "ignore_eos": True}
 SEEDED = [GREEDY | {"temperature": t, "seed": 7} for t in (1.0, 0.6, 1.4)]
 ENGINE = {"max_num_batched_tokens": 64, "max_num_seqs": 4}
-
-
-def tree_config(pair, **options):
-    """The stock config, with the method changed and the budget in place of the length."""
-    spec = pair.stock | {"method": "ddtree", "num_speculative_tokens": 15}
-    return spec | {"speculator_options": {"budget_policy": "fixed"} | options}
 
 
 def texts_of(llm, slots):
@@ -44,20 +32,21 @@ def texts_of(llm, slots):
 
 
 def answers_and_spines(llm, params, widths=None):
-    """The drafter's first choices, by the text that they follow."""
+    """The drafter's first choices by the text before, and the most lists below a root's."""
     from vllm_ddtree.spec_decode.observe.survey import cycling_widths
 
-    proposer, spines = runner_of(llm).speculator, {}
+    proposer, spines, forks = runner_of(llm).speculator, {}, []
     write = proposer.write_trees
 
-    def keep(edges, spine, slots):
-        chains = spine.tokens[:, 0].view(len(slots), -1).tolist()
-        spines.update(zip(texts_of(llm, slots.tolist()), chains, strict=True))
-        write(edges, spine, slots)
+    def keep(edges, slots):
+        forks.append(len({*edges.links[0, : len(first_choices(edges, 0)[0][0])].tolist()} - {-1}))
+        for req, text in enumerate(texts_of(llm, slots.tolist())):
+            spines[text] = [tokens[0] for tokens, _ in first_choices(edges, req)]
+        write(edges, slots)
 
     narrowed = cycling_widths(llm, widths) if widths else nullcontext()
     with mock.patch.object(proposer, "write_trees", keep), narrowed:
-        return generate(llm, PROMPTS, params), spines
+        return generate(llm, PROMPTS, params), spines, max(forks)
 
 
 def stock_drafts(llm, texts):
@@ -87,7 +76,7 @@ def steps_with_texts(answers):
 
 
 def took_a_side_branch(step):
-    return any(step["origins"][node - 1] == Origin.SIDE for node in step["path"])
+    return any(step["origins"][node - 1] != Origin.SPINE for node in step["path"])
 
 
 @dataclass
@@ -110,7 +99,7 @@ def served(request, tmp_path_factory):
     with Engine(pair.target, **pair.engine_args) as engine:
         plain = {"greedy": engine.generate(PROMPTS, GREEDY)}
         plain["seeded"] = engine.generate(PROMPTS, SEEDED)
-    with Engine(pair.target, tree_config(pair), **ENGINE | pair.engine_args) as engine:
+    with Engine(pair.target, pair.tree_config(), **ENGINE | pair.engine_args) as engine:
         yield Served(request.param, pair, engine, plain)
 
 
@@ -120,22 +109,16 @@ def test_tokens_are_plain_vllms_with_side_branches_accepted(served, kind, params
     assert_same(answers, served.plain[kind])
     steps = [step for answer in answers for step in answer.steps]
     accepted = {step["origins"][node - 1] for step in steps for node in step["path"]}
-    assert accepted >= {Origin.SPINE, Origin.SIDE}
-    below_a_side_branch = any(
-        parent and (step["origins"][parent - 1], origin) == (Origin.SIDE, Origin.SIDE)
-        for step in steps
-        for parent, origin in zip(step["parents"], step["origins"], strict=True)
-    )
-    # With noise, XPress's chain need not be the first choices.
-    assert below_a_side_branch == (served.name not in COMBS) or served.name == "xpress"
+    assert accepted == set(Origin)
 
 
 def test_the_spine_is_the_stock_draft_from_the_same_text(served):
-    answers, spines = served.engine.call(answers_and_spines, GREEDY)
+    answers, spines, forks = served.engine.call(answers_and_spines, GREEDY)
+    assert (forks == 1) == (served.name in ONE_LIST_A_DEPTH)
     steps = list(steps_with_texts(answers))
     # A drafter must also keep up through steps that verify little or nothing.
     widths = [15] if served.name == "mtp-multi" else [0, 1, 15, 2]
-    narrow, later = served.engine.call(answers_and_spines, GREEDY, widths)
+    narrow, later, _ = served.engine.call(answers_and_spines, GREEDY, widths)
     assert_same(narrow, served.plain["greedy"])
     whole = [(*prompt, *answer.tokens) for prompt, answer in zip(PROMPTS, narrow, strict=True)]
     prefixes = {text[:end] for text in whole for end in range(len(text) - LENGTH + 1, len(text))}

@@ -22,10 +22,9 @@ def whole_and_narrow(llm):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("lookup", [False, True])
-def test_a_narrow_tree_is_the_start_of_the_whole_one(lookup):
+def test_a_narrow_tree_is_the_start_of_the_whole_one():
     pair = qwen.miniature()
-    spec = ddtree(pair.drafter, budget_policy="adaptive", context_lookup=lookup)
+    spec = ddtree(pair.drafter, budget_policy="adaptive")
     with Engine(pair.target, spec) as engine:
         whole, plain, narrow = engine.call(whole_and_narrow)
     assert_same(narrow, plain)

@@ -22,13 +22,7 @@ STOCK_SCHEDULER = "vllm.v1.core.sched.scheduler.Scheduler"
 CONNECTOR = {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}
 
 # By the name that both the error and the table must hold: the speculative config's extra entries.
-DRAFTING = {
-    "enable_adaptive_verification": True,
-    "use_local_argmax_reduction": True,
-    "prefill_context_kv_only": True,
-    "rejection_sample_method": "block",
-    "draft_sample_method": "probabilistic",
-}
+DRAFTING = {"prefill_context_kv_only": True, "rejection_sample_method": "synthetic"}
 # The engine's arguments.
 ENGINE = {
     "kv_cache_dtype": {"kv_cache_dtype": "fp8_per_token_head"},
@@ -80,7 +74,7 @@ def with_config(folder, to, **changes):
 
 def observe(pair, experts, scratch):
     """One process tries every setting."""
-    from vllm_ddtree.spec_decode.startup import support
+    from vllm_ddtree.spec_decode.startup import families, support
 
     target, spec, seen, notices = pair.target, ddtree(pair.drafter, 31), {}, []
     handler = logging.Handler()
@@ -103,8 +97,8 @@ def observe(pair, experts, scratch):
     for name, (part, field, value) in LATE.items():
         with mock.patch.object(getattr(config, part), field, value):
             seen[name] = error_of(support.check_engine, config)
-    other = with_config(pair.drafter, scratch / "other", architectures=["DFlash2DraftModel"])
-    seen["DFlash2"] = error_of(configure, target, ddtree(other))
+    with mock.patch.dict(families._FAMILIES, {"DFlashSpeculatorConfig": None}):
+        seen["known family"] = error_of(configure, target, dict(spec))
     seen["fast prefill"] = error_of(configure, target, dict(spec), kv_sharing_fast_prefill=True)
     seen["stock after"] = stock_settings()
 
@@ -139,11 +133,11 @@ def seen(tmp_path_factory):
     return in_child(observe, qwen.miniature(), kimi.miniature(int4=False), scratch)
 
 
-@pytest.mark.parametrize("name", [*DRAFTING, *ENGINE, *LATE, "DFlash2"])
+@pytest.mark.parametrize("name", [*DRAFTING, *ENGINE, *LATE, "known family"])
 def test_a_setting_that_assumes_a_chain_is_refused_with_a_remedy(seen, name):
     assert "ddtree cannot run with" in seen[name]
     assert name in seen[name]
-    assert 'use "dflash"' in seen[name]
+    assert "use a stock method" in seen[name]
     assert any(name in row and "Refused" in row for row in TABLE.splitlines())
 
 

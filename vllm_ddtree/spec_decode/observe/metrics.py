@@ -24,7 +24,8 @@ _WINDOW_TREES, _POOR_ACCEPTANCE = 100, 1.1
 class TreeCounts:
     """What has happened since the last statistics were sent."""
 
-    def __init__(self) -> None:
+    def __init__(self, has_drafter: bool = True) -> None:
+        self._has_drafter = has_drafter
         self._counts = dict.fromkeys(_LABELS, 0)
         self._trees = self._drafted_nodes = 0
 
@@ -34,8 +35,8 @@ class TreeCounts:
             self._counts["spine"] += spine
             self._counts["side"] += side
             self._counts["lookup"] += lookup
-            # Lookup accepts repeated text even when the drafter is useless.
-            self._watch_drafter(spine + side)
+            if self._has_drafter:  # lookup accepts repeated text even when it is useless
+                self._watch_drafter(spine + side)
         for reason in fallbacks:
             self._counts[reason] += 1
 

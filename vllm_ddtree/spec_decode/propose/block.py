@@ -8,10 +8,9 @@ from torch import nn
 from vllm.v1.worker.gpu.spec_decode.dflash.speculator import DFlashSpeculator
 
 from vllm_ddtree.spec_decode.propose import tables
-from vllm_ddtree.spec_decode.propose.proposer import TreeProposer
+from vllm_ddtree.spec_decode.propose.drafter import DrafterProposer
 from vllm_ddtree.spec_decode.startup import graphs
-from vllm_ddtree.tree import Candidates, Edges
-from vllm_ddtree.tree.lookup.constants import LOOKAHEAD
+from vllm_ddtree.tree import Edges
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,25 +24,14 @@ class Block:
     depths: torch.Tensor  # from 1
 
 
-class BlockProposer(TreeProposer, DFlashSpeculator):
+class BlockProposer(DrafterProposer, DFlashSpeculator):
     def load_model(self, target_model: nn.Module) -> None:
         super().load_model(target_model)
         mask, embedding = self.parallel_drafting_token_id, tables.embedding_of(self.model)
         tables.check_embedded("the mask token", mask, embedding, self.draft_model_config)
         self._depths = (self.sample_col + 1).view(-1, self.depth)
 
-    @property
-    def useful_depth(self) -> int:
-        """Lookup compares the first few guesses with the context, however narrow the tree."""
-        depth = super().useful_depth
-        return (
-            max(depth, min(LOOKAHEAD, self.depth))
-            if depth and self.options.context_lookup
-            else depth
-        )
-
-    def guess(self, output: Any, block: Block) -> tuple[Edges, Candidates]:
-        """The edges that the pass's output gives, and the candidates along their spine."""
+    def guess(self, output: Any, block: Block) -> Edges:
         raise NotImplementedError
 
     def _generate_draft(self, num_reqs: int, *args: Any, **kwargs: Any) -> None:
@@ -61,8 +49,8 @@ class BlockProposer(TreeProposer, DFlashSpeculator):
                 self._depths,
             )
         )
-        edges, spine = self.guess(output, Block(roots, rows, slots, positions - 1, depths))
-        self.write_trees(edges, spine, slots[:, 0])
+        edges = self.guess(output, Block(roots, rows, slots, positions - 1, depths))
+        self.write_trees(edges, slots[:, 0])
 
     def _num_graph_context_tokens(self, num_reqs: int) -> int:
         return min(num_reqs * (self.budget + 1), graphs.max_step_tokens(self.engine_config))

@@ -5,13 +5,12 @@ from typing import Any
 
 import torch
 from torch import nn
-from vllm.config import VllmConfig
+from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.v1.worker.gpu.spec_decode.autoregressive.cudagraph_utils import SpeculatorCudaGraphManager
 from vllm.v1.worker.gpu.spec_decode.eagle.speculator import EagleSpeculator
 from vllm.v1.worker.gpu.spec_decode.gemma4.speculator import Gemma4Speculator
 from vllm.v1.worker.gpu.spec_decode.mtp.speculator import MTPSpeculator
 from vllm.v1.worker.gpu.spec_decode.multi_module_mtp.speculator import MultiModuleMTPSpeculator
-from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 from vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator import StandaloneARSpeculator
 from vllm.v1.worker.gpu.spec_decode.target_dependent_ar.speculator import (
     TargetDependentARSpeculator,
@@ -19,11 +18,12 @@ from vllm.v1.worker.gpu.spec_decode.target_dependent_ar.speculator import (
 
 from vllm_ddtree.spec_decode.observe import timing
 from vllm_ddtree.spec_decode.propose.draft_head import DraftHead, Ranker
-from vllm_ddtree.spec_decode.propose.proposer import TreeProposer
+from vllm_ddtree.spec_decode.propose.drafter import DrafterProposer
+from vllm_ddtree.spec_decode.propose.own_graphs import GrowsInOwnGraph
 from vllm_ddtree.tree import Candidates, conditional_edges
 
 
-class CombProposer(TreeProposer, DraftModelSpeculator):
+class CombProposer(GrowsInOwnGraph, DrafterProposer):
     """The first pass reads all of the target's rows, of which each request's first are its path."""
 
     def load_model(self, target_model: nn.Module) -> None:
@@ -35,7 +35,7 @@ class CombProposer(TreeProposer, DraftModelSpeculator):
             self._head = DraftHead(self.model, *setting)
         else:
             self._rank = Ranker(self.model, range(self.vocab_size), *setting)
-        found = Candidates.empty(self.max_num_reqs * self.depth, self.budget, self.device)
+        found = Candidates.empty(self.max_num_reqs * self.depth, self.fan_out, self.device)
         self._by_depth = [field.zero_().unflatten(0, (-1, self.depth)) for field in found.tensors]
 
     @property
@@ -44,6 +44,15 @@ class CombProposer(TreeProposer, DraftModelSpeculator):
         config = copy.copy(super().attn_vllm_config)
         config.speculative_config = self.engine_config.speculative_config
         return config
+
+    def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:
+        self._stock.init_cudagraph_manager(cudagraph_mode)
+        self.plan_growth(cudagraph_mode)
+
+    def capture(self) -> None:
+        self._stock.capture()
+        self.idx_mapping.fill_(-1)
+        self.capture_growth()
 
     def with_graphs_for(self, stock: Any, query_lens: dict[int, int]) -> SpeculatorCudaGraphManager:
         return SpeculatorCudaGraphManager(
@@ -65,10 +74,10 @@ class CombProposer(TreeProposer, DraftModelSpeculator):
         """Keeps a pass's candidates. One graph may serve every depth, so that is a tensor."""
         noise = self.noise(idx_mapping, sample_src_positions)
         if self._head is not None:
-            found = self._head(hidden_states, self.budget, noise)
+            found = self._head(hidden_states, self.fan_out, noise)
         else:
             logits = self.compute_draft_logits(hidden_states, spec_step_idx)
-            found = self._rank(logits, self.budget, noise)
+            found = self._rank(logits, self.fan_out, noise)
         for kept, field in zip(self._by_depth, found.tensors, strict=True):
             kept[: len(field)].index_copy_(1, draft_step.view(1), field[:, None])
         return found.tokens[:, 0].clamp(min=0)
@@ -76,14 +85,18 @@ class CombProposer(TreeProposer, DraftModelSpeculator):
     @torch.inference_mode()
     def draft(self, *args: Any, **kwargs: Any) -> int:
         num_reqs = super().draft(*args, **kwargs)
-        if depth := self.useful_depth:
-            with timing.part("grow"):
-                fields = (kept[:num_reqs, :depth].contiguous() for kept in self._by_depth)
-                spine = Candidates(*(field.flatten(0, 1) for field in fields))
-                chain = spine.tokens[:, 0].view(num_reqs, depth, 1)
-                edges = conditional_edges(spine, chain, backend=self.backend)
-            self.write_trees(edges, spine, self.idx_mapping[:num_reqs])
+        if self.width:
+            self.run_growth(num_reqs)
         return num_reqs
+
+    def grow(self, num_reqs: int) -> None:
+        """A graph reads every depth. Those of an earlier step lie below all nodes in the width."""
+        with timing.part("grow"):
+            fields = (kept[:num_reqs, : self.useful_depth].contiguous() for kept in self._by_depth)
+            spine = Candidates(*(field.flatten(0, 1) for field in fields))
+            chain = spine.tokens[:, 0].view(num_reqs, -1, 1)
+            edges = conditional_edges(spine, chain, backend=self.backend)
+        self.write_trees(edges, self.idx_mapping[:num_reqs])
 
 
 class _OnHiddenStates(CombProposer):

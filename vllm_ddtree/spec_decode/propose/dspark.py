@@ -30,13 +30,13 @@ class DSparkProposer(MarginalProposer, DSparkSpeculator):
         else:
             self.head = DraftHead(self.model, self.target_config, self.backend)
 
-    def guess(self, output: torch.Tensor, block: Block) -> tuple[Edges, Candidates]:
+    def guess(self, output: torch.Tensor, block: Block) -> Edges:
         if not self._is_markov:
             return super().guess(output, block)
         num_reqs, num_depths = block.rows.shape
         hidden_states = output[block.rows]
         base = self._base_logits(hidden_states.flatten(0, 1)).unflatten(0, (num_reqs, num_depths))
-        width, k = min(_BEAM, self.budget), min(_MAX_CHILDREN, self.budget)
+        width, k = min(_BEAM, self.budget), min(_MAX_CHILDREN, self.fan_out)
         # The root fills the first beam, but only its first copy has a chance.
         beam = block.roots[:, None].expand(-1, width)
         reach = base.new_full((num_reqs, width), -torch.inf, dtype=torch.float32)
@@ -59,12 +59,12 @@ class DSparkProposer(MarginalProposer, DSparkSpeculator):
             noise.positions = noise.positions + 1
         with timing.part("grow"):
             by_depth = zip(*(found.tensors for found in lists), strict=True)
-            fields = [
-                torch.stack([f.unflatten(0, (-1, width)) for f in each], 1) for each in by_depth
-            ]
-            found = Candidates(*(field.flatten(0, 2) for field in fields))
-            spine = Candidates(*(field[:, :, 0].flatten(0, 1).contiguous() for field in fields))
-            return conditional_edges(found, torch.stack(parents, 1), backend=self.backend), spine
+            fields = (
+                torch.stack([f.view(num_reqs, width, -1) for f in each], 1) for each in by_depth
+            )
+            scores, tokens, log_totals = (field.flatten(0, 2) for field in fields)
+            found = Candidates(scores, tokens, log_totals.flatten())
+            return conditional_edges(found, torch.stack(parents, 1), backend=self.backend)
 
     def _base_logits(self, hidden_states: torch.Tensor) -> torch.Tensor:
         logits = self.model.compute_draft_logits(hidden_states)

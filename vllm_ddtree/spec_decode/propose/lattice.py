@@ -11,11 +11,11 @@ from vllm.v1.worker.gpu.spec_decode.lilicorr.speculator import LiLiCorrSpeculato
 from vllm_ddtree.spec_decode.observe import timing
 from vllm_ddtree.spec_decode.propose import tables
 from vllm_ddtree.spec_decode.propose.block import Block, BlockProposer
-from vllm_ddtree.tree import Candidates, Edges, conditional_edges, spine_of, top_candidates
+from vllm_ddtree.tree import Edges, conditional_edges, top_candidates
 
 
 class DFlash2Proposer(BlockProposer, DFlash2Speculator):
-    def guess(self, output: Any, block: Block) -> tuple[Edges, Candidates]:
+    def guess(self, output: Any, block: Block) -> Edges:
         num_reqs, depth = block.rows.shape
         # [R, L, K], and [R, L, K parents, K].
         tokens, scores = (part[:, :depth] for part in self._prepare_candidates(output, num_reqs))
@@ -30,8 +30,7 @@ class DFlash2Proposer(BlockProposer, DFlash2Speculator):
             noise = self.noise(slots, positions.contiguous())
             lists = top_candidates(logits, self.top_k, noise, token_ids=ids, backend=self.backend)
         with timing.part("grow"):
-            edges = conditional_edges(lists, tokens, backend=self.backend)
-            return edges, spine_of(edges, lists)
+            return conditional_edges(lists, tokens, backend=self.backend)
 
 
 class DSpineProposer(DFlash2Proposer, DSpineSpeculator):

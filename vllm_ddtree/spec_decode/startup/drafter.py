@@ -33,7 +33,7 @@ def as_chain(spec: SpeculativeConfig, method: str | None, depth: int) -> Specula
     return chain
 
 
-def find_in_target(spec: SpeculativeConfig, options: TreeOptions) -> str:
+def find_in_target(spec: SpeculativeConfig, options: TreeOptions) -> str | None:
     """For a config that names no `model`. Sets its method, if it takes an MTP head."""
     is_auto = options.drafter == "auto"
     if is_auto and (subfolder := spec.get_subfolder_checkpoint("dflash", required=False)):
@@ -43,11 +43,33 @@ def find_in_target(spec: SpeculativeConfig, options: TreeOptions) -> str:
         logger.info_once("ddtree drafts with the target's MTP head.")
         spec.method = "mtp"
         return MTPSpeculatorConfig.default_model(spec)
-    lacks = "no MTP head" if options.drafter == "mtp" else "no dflash subfolder or MTP head"
-    raise ValueError(
-        f"the ddtree method needs a drafter, and the target has {lacks}; "
-        'add "model": "FOLDER_OR_HUB_NAME" to the speculative config'
-    )
+    if options.drafter == "mtp":
+        raise ValueError(
+            "speculator_options.drafter is 'mtp', but the target has no MTP head; leave it out, "
+            'or add "model": "FOLDER_OR_HUB_NAME" to the speculative config'
+        )
+    if is_auto:
+        logger.info_once(
+            "ddtree has no drafter, as the target has no dflash subfolder or MTP head. Its trees "
+            'come from each request\'s own text; a drafter, named as "model", would add to them.'
+        )
+    return None
+
+
+def check_none(spec: SpeculativeConfig, options: TreeOptions) -> None:
+    """Refuse what makes no sense without a drafter."""
+    needless = {name: getattr(spec, name) for name in ("model", *STOCK_OPTIONS)}
+    for name, value in (needless | {"draft_depth": options.draft_depth}).items():
+        if value is not None:
+            raise ValueError(
+                f"{name} is {value!r}, but no drafter is used; remove it, or else give "
+                '"model" and leave speculator_options.drafter out'
+            )
+    if not options.context_lookup:
+        raise ValueError(
+            "speculator_options.context_lookup is false and there is no drafter, so nothing could "
+            'be drafted; turn it on, or add "model": "FOLDER_OR_HUB_NAME" to the speculative config'
+        )
 
 
 def _has_mtp_head(spec: SpeculativeConfig) -> bool:

@@ -17,6 +17,7 @@ class Family:
     usual_passes: int | None = None
 
 
+NO_DRAFTER = Family("none", "context.ContextProposer")
 # By the name of vLLM's class for the drafter's own method.
 _FAMILIES = {
     "DFlashSpeculatorConfig": Family("DFlash", "dflash.DFlashProposer"),

@@ -9,6 +9,7 @@ from vllm_ddtree.ops.attention import AttentionShape
 from vllm_ddtree.ops.loader import BuildError
 from vllm_ddtree.spec_decode.caches import FP8_DTYPES
 from vllm_ddtree.spec_decode.startup import graphs, support
+from vllm_ddtree.tree.scorer import Memory
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -25,11 +26,13 @@ def added_memory(config: "VllmConfig") -> dict[str, int]:
     if has_records:
         rows = min(rows, graphs.max_recorded_rows(config) + scheduler.max_num_seqs)
     has_lookup = config.speculative_config.speculator_config.options.context_lookup
+    tables = Memory.empty(1, model.max_model_len, "meta").tensors
     added = {
         "logits of every node": rows * vocab * model.dtype.itemsize,
         "sampling": min(2 * rows * vocab * 4, _SAMPLER_CHUNK_BYTES),
         "grammar masks": scheduler.max_num_seqs * tree_rows * (vocab // 8),
         "token history for lookup": has_lookup * scheduler.max_num_seqs * model.max_model_len * 4,
+        "tables for lookup": has_lookup * scheduler.max_num_seqs * sum(t.nbytes for t in tables),
         "trees and masks": scheduler.max_num_seqs * tree_rows * 32
         + scheduler.max_num_batched_tokens * 4 * (2 + (tree_rows - 1) // 32),
     }

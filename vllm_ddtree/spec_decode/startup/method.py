@@ -3,11 +3,14 @@
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from vllm.v1.worker.gpu.spec_decode.speculator_config import DraftModelSpeculatorConfig
+from vllm.v1.worker.gpu.spec_decode.speculator_config import (
+    DraftModelSpeculatorConfig,
+    SpeculatorConfig,
+)
 
 from vllm_ddtree.config import DEFAULT_BUDGET, TreeOptions, check_budget, parse_options
 from vllm_ddtree.spec_decode.startup import drafter, engine_config, files, pairing, support
-from vllm_ddtree.spec_decode.startup.families import family_of
+from vllm_ddtree.spec_decode.startup.families import NO_DRAFTER, family_of
 
 if TYPE_CHECKING:
     from vllm.config import SpeculativeConfig
@@ -24,18 +27,20 @@ class _AnyMethod(str):
 
 
 class TreeMethod(DraftModelSpeculatorConfig):
-    """Sets a speculative config up. Its `method` becomes the drafter's own, as vLLM expects."""
+    """Sets a speculative config up. Its `method` becomes the drafter's own, or None."""
 
     base_method = _AnyMethod("dflash")
     speculator_class = f"{_PROPOSERS}.dflash.DFlashProposer"  # until the drafter is known
     supported_options = frozenset({"speculator_options", *drafter.STOCK_OPTIONS})
 
     def __new__(cls, spec: "SpeculativeConfig") -> Any:
+        if spec.method is None:
+            return TreeDrafting(spec, None)
         chain = drafter.as_chain(spec, spec.method, spec.speculator_options["draft_depth"])
         return _on_top_of(type(chain.speculator_config))(spec, chain)
 
     @classmethod
-    def default_model(cls, spec: "SpeculativeConfig") -> str:
+    def default_model(cls, spec: "SpeculativeConfig") -> str | None:
         return drafter.find_in_target(spec, _typed_options(spec))
 
     @classmethod
@@ -43,11 +48,16 @@ class TreeMethod(DraftModelSpeculatorConfig):
         # Typing mistakes are reported before anything is downloaded.
         options = _typed_options(spec)
         support.check_drafting(spec)
-        files.check_config(spec.model)
         engine_config.install()
-        chain = drafter.configure_chain(spec, options)
-        vars(spec).update(vars(chain), **{name: getattr(spec, name) for name in _TREE_FIELDS})
-        options = options.model_copy(update={"draft_depth": chain.num_speculative_tokens})
+        if spec.model is None or options.drafter == "none":
+            drafter.check_none(spec, options)
+            spec.method = None
+            SpeculatorConfig.configure(spec)
+        else:
+            files.check_config(spec.model)
+            chain = drafter.configure_chain(spec, options)
+            vars(spec).update(vars(chain), **{name: getattr(spec, name) for name in _TREE_FIELDS})
+            options = options.model_copy(update={"draft_depth": chain.num_speculative_tokens})
         spec.speculator_options = options.model_dump()
         pairing.check_pair(spec)
 
@@ -58,7 +68,7 @@ def _typed_options(spec: "SpeculativeConfig") -> TreeOptions:
     return parse_options(spec.speculator_options, spec.num_speculative_tokens)
 
 
-class TreeDrafting(DraftModelSpeculatorConfig):
+class TreeDrafting(SpeculatorConfig):
     """What `speculator_config` gives: the drafter's own, but for what trees change.
 
     vLLM rebuilds this on every access, so its only state is the speculative config.
@@ -66,11 +76,12 @@ class TreeDrafting(DraftModelSpeculatorConfig):
 
     supports_watermarking = False
 
-    def __init__(self, spec: "SpeculativeConfig", chain: "SpeculativeConfig") -> None:
-        super().__init__(chain)
+    def __init__(self, spec: "SpeculativeConfig", chain: "SpeculativeConfig | None") -> None:
+        super().__init__(chain or spec)
         self.budget: int = spec.num_speculative_tokens
-        self.depth: int = chain.num_speculative_tokens  # the longest path that the drafter gives
-        self.family = family_of(chain)
+        # The longest path that the drafter gives.
+        self.depth: int = chain.num_speculative_tokens if chain else 0
+        self.family = family_of(chain) if chain else NO_DRAFTER
         self.options = TreeOptions.model_construct(**spec.speculator_options)
 
     @property

@@ -28,6 +28,9 @@ class Finding:
 
 def inspect_pair(spec: "SpeculativeConfig") -> list[Finding]:
     method = spec.speculator_config
+    if spec.method is None:
+        alone = Finding("family", "ok", "no drafter, so trees come from each request's own text")
+        return [alone, *_budget(spec)]
     # An MTP head and a draft model have layers and positions of their own.
     is_grafted = spec.method not in ("mtp", "draft_model")
     checks = {

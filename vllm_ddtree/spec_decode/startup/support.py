@@ -20,6 +20,7 @@ KV_CACHE_DTYPES = ("auto", "float16", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2")
 _KV_CONNECTORS = ("OffloadingConnector",)
 # Without its fused decoder, this is the state of any hybrid.
 _KIMI_STATE = "vllm.models.kimi_k3.nvidia.model_state.KimiK3ModelState"
+_CHAIN_FROM_CONTEXT = 7  # its length, for a target that has no drafter and cannot verify a tree
 # These say how a chain is drawn or judged. The target's own picks judge a tree.
 _CHAIN_OPTIONS = {
     "enable_adaptive_verification": False,
@@ -34,7 +35,7 @@ class Refusal(ValueError):
 
 
 def refuse(setting: str, reason: str, fix: str = "turn it off") -> Refusal:
-    stock = 'the drafter\'s own method, such as "dflash"'
+    stock = 'a stock method, such as "dflash"'
     refusal = Refusal(f"ddtree cannot run with {setting}: {reason}; {fix} or use {stock}")
     refusal.cause = f"{setting}: {reason}"
     return refusal
@@ -151,14 +152,14 @@ def degrade(config: "VllmConfig") -> TreeOptions:
     """The options that this target and layout can honour. May lower the budget in `config`."""
     spec = config.speculative_config
     method = spec.speculator_config
-    options, depth = method.options, method.depth
+    options, depth = method.options, method.depth or _CHAIN_FROM_CONTEXT
     if reason := chain_reason(config):
         budget = min(spec.num_speculative_tokens, options.max_depth or depth, depth)
         logger.warning_once(
             "ddtree drafts a chain of %d tokens for this target, not a tree: %s.", budget, reason
         )
         spec.num_speculative_tokens = budget
-        chain = {"max_depth": None, "budget_policy": "fixed", "context_lookup": False}
+        chain = {"max_depth": None, "budget_policy": "fixed", "context_lookup": not method.depth}
         return options.model_copy(update=chain)
     if options.budget_policy == "adaptive":
         if ranks_draft_together(spec):

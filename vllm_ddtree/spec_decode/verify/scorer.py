@@ -16,7 +16,8 @@ from vllm_ddtree.ops.backend import Backend
 from vllm_ddtree.spec_decode.observe import timing
 from vllm_ddtree.spec_decode.step import TreeStep
 from vllm_ddtree.spec_decode.verify.sampling.picker import Picker, aligned, request_chunks
-from vllm_ddtree.tree import Accepted, accept
+from vllm_ddtree.tree import Accepted, accept, top_candidates
+from vllm_ddtree.tree.scorer import NUM_PREDICTIONS
 
 
 class TreeScorer(RejectionSampler):
@@ -26,11 +27,16 @@ class TreeScorer(RejectionSampler):
         super().__init__(sampler, spec, device)
         self.backend = backend
         self.picker = Picker(sampler, backend)
+        self._recycles = spec.speculator_config.options.context_lookup
 
     def __call__(
         self, logits: torch.Tensor, step: TreeStep, draft_logits: Any = None
     ) -> SamplerOutput:
         num_nans = get_num_nans(logits) if self.sampler.compute_nans else None
+        if self._recycles:
+            with timing.part("recycle"):
+                nodes = logits[: step.cu_num_logits_np[step.num_trees]]
+                step.predictions = top_candidates(nodes, NUM_PREDICTIONS, backend=self.backend)
         picks = self.picker(logits, step)
         with timing.part("walk"):
             step.accepted = accepted = accept(

@@ -5,7 +5,7 @@ import torch
 from vllm_ddtree.tree.native import address, bind, edge_arguments
 from vllm_ddtree.tree.structs import DraftTree, Edges
 
-_grow_tree = bind("growth", "grow_tree", 15)
+_grow_tree = bind("growth", "grow_tree", 13)
 
 
 def grow_tree(
@@ -18,7 +18,6 @@ def grow_tree(
     idx_mapping = idx_mapping.int()
     _grow_tree(
         *edge_arguments(edges),
-        edges.root,
         address(tree.tokens, torch.int64),
         address(tree.parents, torch.int32),
         address(tree.origins, torch.int8),

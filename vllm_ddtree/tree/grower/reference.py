@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from vllm_ddtree.tree.structs import DraftTree, Edges, Mark, Origin
+from vllm_ddtree.tree.structs import DraftTree, Edges, Origin
 
 
 def grow_tree(
@@ -20,7 +20,7 @@ def grow_tree(
 
     # By request and node. An offer is an entry of the edges.
     offers = slots.new_full((len(reqs), tree.budget + 1), -1)
-    offers[:, 0] = torch.where(is_narrow, 0, edges.root)
+    offers[:, 0] = 0
     scores = edge_scores.new_zeros(offers.shape)
     depths = torch.zeros_like(offers)
     on_spine = depths == 0
@@ -29,15 +29,15 @@ def grow_tree(
         score = offered.amax(1)
         parent = depths.masked_fill(offered < score[:, None], tree.budget).argmin(1)
         entry, exists = offers[each, parent], score > -torch.inf
-        token, _, link, mark = (field[reqs, entry] for field in edges.tensors)
+        token, _, link = (field[reqs, entry] for field in edges.tensors)
 
         scores[:, node], depths[:, node] = score, depths[each, parent] + 1
-        on_spine[:, node] = on_spine[each, parent] & (mark & Mark.FIRST_CHOICE.value != 0)
+        on_spine[:, node] = on_spine[each, parent]
+        on_spine[each, parent] = False  # for its later children
         offers[each, parent] = torch.where(exists & ~is_narrow, entry + 1, -1)
         offers[:, node] = torch.where(exists & (depths[:, node] < max_depth), link, -1)
 
-        origin = torch.where(mark & Mark.FROM_CONTEXT.value != 0, Origin.LOOKUP, Origin.SIDE)
-        origin = origin.masked_fill(on_spine[:, node], Origin.SPINE)
+        origin = torch.where(on_spine[:, node], Origin.SPINE, Origin.SIDE)
         tree.tokens[slots, node - 1] = token.where(exists, -1).long()
         tree.parents[slots, node - 1] = parent.where(exists, 0).int()
         tree.origins[slots, node - 1] = origin.where(exists, 0).to(torch.int8)

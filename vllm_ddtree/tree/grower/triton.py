@@ -9,15 +9,15 @@ import triton
 import triton.language as tl
 
 from vllm_ddtree.ops.jit import jit_kernel, power_of_two, require_dense
-from vllm_ddtree.tree.structs import DraftTree, Edges, Mark, Origin
+from vllm_ddtree.tree.structs import DraftTree, Edges, Origin
 
 # A node's key is packed so that the least wins a tie: [depth: 10 bits][number: 10][on the spine: 1]
+# The last bit is for its next child, so it lasts until the first has joined.
 _MAX_BUDGET = 512
 _DEPTH, _NUMBER = tl.constexpr(11), tl.constexpr(1023)
 _NEVER = tl.constexpr(0x7F800000)  # the bits of an infinite cost
 
-_SPINE, _SIDE, _LOOKUP = (tl.constexpr(origin.value) for origin in Origin)
-_FIRST_CHOICE, _FROM_CONTEXT = (tl.constexpr(mark.value) for mark in Mark)
+_SPINE, _SIDE = tl.constexpr(Origin.SPINE.value), tl.constexpr(Origin.SIDE.value)
 
 
 def grow_tree(
@@ -35,7 +35,6 @@ def grow_tree(
     _grow_kernel[idx_mapping.shape[0],](
         *tensors,
         edges.size,
-        edges.root,
         tree.budget,
         max_depth,
         BLOCK=power_of_two(tree.budget, 32),
@@ -54,7 +53,6 @@ def _grow_kernel(
     tokens: tl.tensor,
     scores: tl.tensor,
     links: tl.tensor,
-    marks: tl.tensor,
     tree_tokens: tl.tensor,
     tree_parents: tl.tensor,
     tree_origins: tl.tensor,
@@ -62,7 +60,6 @@ def _grow_kernel(
     idx_mapping: tl.tensor,
     spine_only: tl.tensor,
     size: tl.tensor,
-    root: tl.tensor,
     budget: tl.tensor,
     max_depth: tl.tensor,
     BLOCK: tl.constexpr,
@@ -74,7 +71,6 @@ def _grow_kernel(
     tokens += req * size
     scores += req * size
     links += req * size
-    marks += req * size
     first_column = slot * budget
     is_wide = tl.load(spine_only + slot) == 0
 
@@ -83,9 +79,8 @@ def _grow_kernel(
     lane = tl.arange(0, BLOCK)
     costs = tl.zeros([BLOCK], tl.int32)
     keys = costs + 1
-    start = tl.where(is_wide, root, 0)
-    offers, offer_links = costs + start, costs + tl.load(links + start)
-    offer_costs = tl.where(lane == 0, _cost_after(costs, tl.load(scores + start)), _NEVER)
+    offers, offer_links = costs, costs + tl.load(links)
+    offer_costs = tl.where(lane == 0, _cost_after(costs, tl.load(scores)), _NEVER)
 
     cost = tl.min(offer_costs)
     node = 0
@@ -96,15 +91,14 @@ def _grow_kernel(
         entry = tl.max(tl.where(is_parent, offers, -1))
         link = tl.max(tl.where(is_parent, offer_links, -1))
         has_child = (link >= 0) & (depth < max_depth)
-        token, mark = tl.load(tokens + entry), tl.load(marks + entry).to(tl.int32)
+        token = tl.load(tokens + entry)
         sibling_score = tl.load(scores + entry + 1, is_wide, other=-float("inf"))
         child_score = tl.load(scores + link, has_child, other=-float("inf"))
         sibling_link = tl.load(links + entry + 1)
         child_link = tl.load(links + link, has_child, other=-1)
 
-        on_spine = ((key & 1) != 0) & ((mark & _FIRST_CHOICE) != 0)
-        origin = tl.where((mark & _FROM_CONTEXT) != 0, _LOOKUP, _SIDE)
-        tl.store(tree_origins + first_column + node, tl.where(on_spine, _SPINE, origin))
+        on_spine = key & 1
+        tl.store(tree_origins + first_column + node, tl.where(on_spine != 0, _SPINE, _SIDE))
         tl.store(tree_parents + first_column + node, parent)
         tl.store(tree_tokens + first_column + node, token)
         tl.store(tree_scores + first_column + node, -cost.to(tl.float32, bitcast=True))
@@ -115,7 +109,8 @@ def _grow_kernel(
         offer_links = tl.where(is_new, child_link, tl.where(is_parent, sibling_link, offer_links))
         offer_costs = tl.where(is_parent, _cost_after(costs, sibling_score), offer_costs)
         offer_costs = tl.where(is_new, _cost_after(cost, child_score), offer_costs)
-        keys = tl.where(is_new, (depth << _DEPTH) | (node << 1) | on_spine.to(tl.int32), keys)
+        keys = tl.where(is_parent, key - on_spine, keys)
+        keys = tl.where(is_new, (depth << _DEPTH) | (node << 1) | on_spine, keys)
         costs = tl.where(is_new, cost, costs)
         cost = tl.min(offer_costs)
 

@@ -17,8 +17,8 @@ def marginal_edges(
     An edge scores `min(0, score - log_total)`. List d starts at entry `d * (k + 1)`.
     """
     depth, k = candidates.num_depths(num_reqs), candidates.scores.shape[1]
-    edges = Edges.empty(num_reqs, depth * (k + 1), candidates.scores.device, k, depth)
-    implementation(__name__, backend).link_lists(candidates, None, edges)
+    edges = Edges.empty(num_reqs, depth * (k + 1), candidates.scores.device)
+    implementation(__name__, backend).link_lists(candidates, None, depth, edges)
     return edges
 
 
@@ -40,17 +40,7 @@ def conditional_edges(
             f"{num_rows} rows of candidates for parents of shape {tuple(parents.shape)}; "
             "give one row for each parent"
         )
-    edges = Edges.empty(num_reqs, depth * width * (k + 1), parents.device, k, depth)
-    implementation(__name__, backend).link_lists(candidates, parents.contiguous(), edges)
+    edges = Edges.empty(num_reqs, depth * width * (k + 1), parents.device)
+    edges.is_conditional = True
+    implementation(__name__, backend).link_lists(candidates, parents.contiguous(), depth, edges)
     return edges
-
-
-def spine_of(edges: Edges, candidates: Candidates) -> Candidates:
-    """The rows that the first choices lead through, of the candidates that gave these edges."""
-    num_reqs, length = edges.tokens.shape[0], edges.fan_out + 1
-    starts = [edges.links.new_zeros(num_reqs, 1, dtype=torch.int64)]
-    for _ in range(edges.depth - 1):
-        starts.append(edges.links.gather(1, starts[-1]).clamp(min=0).long())
-    first = torch.arange(num_reqs, device=edges.links.device)[:, None] * edges.size
-    rows = ((torch.cat(starts, dim=1) + first) // length).flatten()
-    return Candidates(*(field.index_select(0, rows) for field in candidates.tensors))

@@ -5,10 +5,12 @@ import torch
 from vllm_ddtree.tree.native import address, bind, edge_arguments
 from vllm_ddtree.tree.structs import Candidates, Edges
 
-_link_lists = bind("growth", "link_lists", 13)
+_link_lists = bind("growth", "link_lists", 12)
 
 
-def link_lists(candidates: Candidates, parents: torch.Tensor | None, out: Edges) -> None:
+def link_lists(
+    candidates: Candidates, parents: torch.Tensor | None, depth: int, out: Edges
+) -> None:
     _link_lists(
         *edge_arguments(out),
         address(candidates.scores, torch.float32),
@@ -17,6 +19,6 @@ def link_lists(candidates: Candidates, parents: torch.Tensor | None, out: Edges)
         0 if parents is None else address(parents, torch.int64),
         1 if parents is None else parents.shape[2],
         out.tokens.shape[0],
-        out.depth,
-        out.fan_out,
+        depth,
+        candidates.scores.shape[1],
     )

@@ -4,20 +4,20 @@ import torch
 import triton.language as tl
 
 from vllm_ddtree.ops.jit import jit_kernel, power_of_two, require_dense
-from vllm_ddtree.tree.structs import Candidates, Edges, Mark
-
-_FIRST_CHOICE = tl.constexpr(Mark.FIRST_CHOICE.value)
+from vllm_ddtree.tree.structs import Candidates, Edges
 
 
-def link_lists(candidates: Candidates, parents: torch.Tensor | None, out: Edges) -> None:
+def link_lists(
+    candidates: Candidates, parents: torch.Tensor | None, depth: int, out: Edges
+) -> None:
     require_dense(*candidates.tensors, parents)
     width = 1 if parents is None else parents.shape[2]
-    _links_kernel[out.tokens.shape[0], out.depth, width](
+    _links_kernel[out.tokens.shape[0], depth, width](
         *candidates.tensors,
         parents,
         *out.tensors,
-        out.fan_out,
-        BLOCK=power_of_two(out.fan_out + 1, 32),
+        candidates.scores.shape[1],
+        BLOCK=power_of_two(candidates.scores.shape[1] + 1, 32),
         num_warps=1,
     )
 
@@ -31,7 +31,6 @@ def _links_kernel(
     out_tokens: tl.tensor,
     out_scores: tl.tensor,
     out_links: tl.tensor,
-    out_marks: tl.tensor,
     k: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -57,4 +56,3 @@ def _links_kernel(
     tl.store(out_tokens + at, tl.where(is_usable, token, -1), in_list)
     tl.store(out_scores + at, tl.where(is_usable, tl.minimum(score, 0.0), -float("inf")), in_list)
     tl.store(out_links + at, link, in_list)
-    tl.store(out_marks + at, tl.where(rank == 0, _FIRST_CHOICE, 0), in_list)
