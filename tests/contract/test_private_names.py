@@ -25,8 +25,9 @@ CONTRACT = {
     "model_executor/layers/mamba/gdn/qwen_gdn_linear_attn.py": "enable_fused_gdn_spec_decode",
     "model_executor/layers/mamba/short_conv.py": "_checkpoint_exporter",
     "models/kimi_k3/nvidia/mla.py": (
-        "MultiHeadLatentAttention _decode_concat_cache _forward_prefill_fused"
+        "MultiHeadLatentAttention _decode_concat_cache _forward_prefill_fused fused_q_kv_rmsnorm"
     ),
+    "models/kimi_k3/nvidia/dspark_mla.py": "_has_uniform_block_layout",
     "models/kimi_k3/nvidia/model_state.py": "KimiK3ModelState specialized_decode",
     "model_executor/models/interfaces.py": "_set_aux_hidden_state_layers _maybe_add_hidden_state",
     "model_executor/models/kimi_k25.py": "init_vllm_registered_model",

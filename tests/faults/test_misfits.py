@@ -71,7 +71,7 @@ def test_a_token_beyond_the_drafters_own_embedding_costs_only_its_draft(name, tm
     rewrite(drafter, shorten)
     with Engine(target) as plain:
         expected = plain.generate(PROMPTS, PARAMS)
-    with Engine(target, ddtree(drafter, context_lookup=True)) as engine:
+    with Engine(target, ddtree(drafter)) as engine:
         answers = engine.generate(PROMPTS, PARAMS)
     assert_same(answers, expected)
     assert answers[1].tokens == [VOCAB - 1] * 6

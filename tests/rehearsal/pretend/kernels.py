@@ -109,8 +109,11 @@ def _replace_extensions():
 
 def _replace_flashinfer():
     """It builds most kernels at first use, and would download those for Blackwell."""
+    import flashinfer
     from flashinfer.jit.core import JitSpec
 
+    # Its own asks the driver for a stream and a memory pool.
+    flashinfer.top_k = lambda scores, k, **_: scores.topk(k)
     JitSpec.build_and_load = lambda spec: _FlashInferModule()
     spec = SimpleNamespace(build_and_load=_FlashInferModule, get_library_paths=list)
     spec.get_library_path = _nothing

@@ -1,5 +1,6 @@
 """Which drafter a config gets, of which family, and how deep it drafts."""
 
+import json
 import logging
 import shutil
 
@@ -64,8 +65,8 @@ def observe(scratch):
     note("another's option", pairs["eagle3"], dspark_draft_topk=8)
 
     both = shutil.copytree(pairs["mtp"].target, scratch / "both")
-    hidden = {"target_hidden_size": 256, "dflash_config": {"mask_token_id": 5}}
-    with_config(plain.drafter, both / "dflash", **hidden)
+    width = json.loads((both / "config.json").read_text())["hidden_size"]
+    with_config(plain.drafter, both / "dflash", target_hidden_size=width)
     note("subfolder", pairs["mtp"], target=both)
     note("mtp by choice", pairs["mtp"], {"drafter": "mtp"}, target=both)
     note("no mtp", pairs["mtp"], {"drafter": "mtp"}, target=plain.target)

@@ -37,7 +37,8 @@ class TreeMethod(DraftModelSpeculatorConfig):
         if spec.method is None:
             return TreeDrafting(spec, None)
         chain = drafter.as_chain(spec, spec.method, spec.speculator_options["draft_depth"])
-        return _on_top_of(type(chain.speculator_config))(spec, chain)
+        stock: type = type(chain.speculator_config)
+        return _on_top_of(stock)(spec, chain)
 
     @classmethod
     def default_model(cls, spec: "SpeculativeConfig") -> str | None:

@@ -121,7 +121,8 @@ def grow(
             _Node(tables.window(tables.root + 1), 0, -1 if edges is None else 0, distance, True, 0)
         ]
         offers: list[list[_Candidate]] = []
-        distances, columns = [], []
+        distances: list[int] = []
+        columns: list[tuple[int, int, Origin, float]] = []
         while len(columns) < size:
             children, distance = scorer(nodes[-1]) if nodes[-1].depth < max_depth else ([], 0)
             offers.append(children[: 1 if chain_only[slot] else None])
