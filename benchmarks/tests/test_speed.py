@@ -50,9 +50,11 @@ def test_every_suite_runs(engine_flags, tmp_path, capsys):
 @pytest.mark.slow
 @pytest.mark.extended
 def test_tuning_is_held_against_real_engines(engine_flags, tmp_path):
-    sizes = "--rounds 1 --rivals 2 --num-prompts 2 --max-tokens 24 --max-budget 5"
+    sizes = "--rounds 1 --rivals 2 --num-prompts 2 --max-tokens 24 --max-budget 3"
     tuning.main([*map(str, engine_flags), "--json", str(tmp_path / "out.json"), *sizes.split()])
     (table,) = json.loads((tmp_path / "out.json").read_text())["tables"].values()
     rows = table["rows"][1:]
     assert sorted("chosen" in row[0] for row in rows) == [False, True]
-    assert all(float(row[1]) == pytest.approx(float(row[2]), rel=0.03) for row in rows)
+    narrow, recorded = ([float(cell) for cell in row[1:3]] for row in rows)
+    assert recorded[0] == pytest.approx(recorded[1], rel=0.03)
+    assert 1 < min(narrow) <= max(narrow) < min(recorded)

@@ -71,3 +71,10 @@ def flags_for(miniature):
         ]
 
     return flags
+
+
+@pytest.fixture(scope="session")
+def no_drafter(engine_flags):
+    """For a target that has none of its own."""
+    place = engine_flags.index("--drafter")
+    return engine_flags[:place] + engine_flags[place + 2 :]

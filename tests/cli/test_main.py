@@ -52,6 +52,8 @@ def test_help_imports_nothing_heavy():
         ("bench --plot a.txt", "must end in one of .png"),
         ("bench --url 127.0.0.1:1 --drafter a", "--drafter has no effect"),
         ("bench --url 127.0.0.1:port", "write it as http://HOST:PORT"),
+        ("tune --drafter none --no-lookup", "nothing could be drafted"),
+        ("bench --drafter none --variants plain fixed-7", "nothing could be drafted"),
         ("tune --max-budget 999", "at most 512 nodes"),
     ],
 )

@@ -115,3 +115,12 @@ def test_the_stock_rival_is_the_drafters_own_method(command, flags_for):
     assert tree["speculative_config"].items() >= json.loads(typed).items()
     assert chain["answers"] == tree["answers"]
     assert 1 < chain["acceptance"] < tree["acceptance"]
+
+
+def test_with_no_drafter_the_stock_rival_is_ngram(command, no_drafter):
+    load = "--variants stock-3 ddtree-15 --num-prompts 2 --max-tokens 32 --repeats 1 --json"
+    chain, tree = command("bench", *load.split(), *no_drafter).json()["rows"]
+    assert (chain["variant"], chain["speculative_config"]["method"]) == ("ngram-3", "ngram")
+    assert tree["speculative_config"] == {"method": "ddtree", "num_speculative_tokens": 15}
+    assert chain["answers"] == tree["answers"]
+    assert min(chain["acceptance"], tree["acceptance"]) > 1

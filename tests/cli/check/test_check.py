@@ -232,3 +232,12 @@ def test_a_drafter_in_the_speculators_format_gives_the_same_trees(check, pair):
         answers = engine.generate(prompts)
     assert [step["tokens"] for step in answers[0].steps] == [s["tokens"] for s in expected[0].steps]
     assert_side_branches_accepted(answers)
+
+
+@pytest.mark.parametrize(
+    ("words", "more"), [([], {}), (["none"], {"speculator_options": {"drafter": "none"}})]
+)
+def test_a_target_needs_no_drafter(process, pair, words, more):
+    result = json.loads(process.call(_run, ["check", str(pair.target), *words, "--json"])[1])
+    assert (result["fits"], result["family"], result["stock_method"]) == (True, "none", None)
+    assert spec_of(result) == {"method": "ddtree"} | more

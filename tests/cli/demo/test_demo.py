@@ -50,3 +50,12 @@ def test_a_target_alone_drafts_with_its_mtp_head(command, flags_for):
     assert outcome.code == 0, outcome.err
     assert "drafter: MTP" in outcome.out and "Same text" in outcome.out
     assert int(re.search(r"■ spine +(\d+) tokens", outcome.out)[1]) > 0
+
+
+@pytest.mark.extended
+def test_with_no_drafter_the_legend_counts_every_token(command, no_drafter):
+    outcome = command("demo", "Hi", "--max-tokens", 32, "--drafter", "none", *no_drafter)
+    assert outcome.code == 0, outcome.err
+    assert "drafter: none" in outcome.out and "Same text" in outcome.out
+    counts = [int(count) for count in re.findall(r"■ [a-z ]+? +(\d+) tokens", outcome.out)]
+    assert sum(counts) == 32 > counts[-1]

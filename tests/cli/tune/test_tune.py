@@ -11,9 +11,9 @@ from vllm_ddtree.cli.engines.local import Engine
 from vllm_ddtree.cli.engines.workload import Workload
 from vllm_ddtree.cli.prompts.builtin import PROMPTS
 from vllm_ddtree.cli.tune import driver as tune_driver
-from vllm_ddtree.cli.tune import replay, view
+from vllm_ddtree.cli.tune import view
 from vllm_ddtree.cli.tune.finals import MIN_GAIN, Finals, Score
-from vllm_ddtree.cli.tune.replay import Forecast
+from vllm_ddtree.cli.tune.forecast import Forecast, acceptance, within_answer
 from vllm_ddtree.tree.budget import ladder
 
 BLOCK = Drafter("DFlash", "dflash", 7, least_adaptive_budget=8)
@@ -37,18 +37,16 @@ def played(speed, budgets, limit=63, drafter=BLOCK, base=None):
     return finals, ran
 
 
-def test_a_path_follows_parents_and_ends_with_the_answer():
-    tokens, parents = [5, 6, 7, 7, 8, -1], [0, 0, 1, 2, 4, 0]
-    assert replay.accepted_path(tokens, parents, [6, 7, 8, 9]) == [2, 4, 5]
-    assert replay.accepted_path(tokens, parents, [6, 7]) == [2, 4]
-    assert replay.accepted_path(tokens, parents, [7, 7]) == []
+@pytest.mark.parametrize(
+    ("length", "kept"), [(1, []), (5, [[1, 3], []]), (7, [[1, 3], [], [2]]), (4, [[1, 3]])]
+)
+def test_paths_end_with_the_answer(length, kept):
+    assert list(within_answer([[1, 3], [], [2, 4, 5], [1]], length)) == kept
 
 
-def test_each_budget_starts_its_steps_where_it_would_have():
-    paths = [[1, 3], [], [1, 2, 3], [], [], []]
-    # The wider tree jumps over the position that has the good tree.
-    assert [replay.count_steps(paths, budget) for budget in (0, 1, 2, 3)] == [6, 4, 3, 4]
-    assert replay.acceptance([paths, []], 2) == 2
+def test_a_smaller_budget_keeps_the_start_of_each_path():
+    paths = [[1, 3], [], [2, 4, 5], [1]]
+    assert [acceptance(paths, budget) for budget in (0, 1, 3, 5)] == [1, 1.5, 2, 2.5]
 
 
 def test_only_timed_budgets_are_ranked():
@@ -89,7 +87,7 @@ def test_the_users_own_depth_and_policy_are_kept():
 
 
 @pytest.mark.parametrize(
-    ("acceptance", "concurrency", "drafter", "reason"),
+    ("tokens", "concurrency", "drafter", "reason"),
     [
         ([1, 1.01, 1.02], 1, BLOCK, "The drafter is rarely right"),
         ([1, 1.01, 1.02], 1, Drafter("none", None), "repeat little of their context"),
@@ -97,8 +95,8 @@ def test_the_users_own_depth_and_policy_are_kept():
         ([1, 1.5, 2], 32, BLOCK, "lower concurrency"),
     ],
 )
-def test_it_says_why_speculation_will_not_pay(acceptance, concurrency, drafter, reason):
-    forecast = Forecast(acceptance, {0: 10, 1: 16, 2: 20}, concurrency)
+def test_it_says_why_speculation_will_not_pay(tokens, concurrency, drafter, reason):
+    forecast = Forecast(tokens, {0: 10, 1: 16, 2: 20}, concurrency)
     finals, _ = played(lambda *_: 1.04, [2], 2, drafter)
     assert finals.config(finals.best) is None
     assert all(part in view.verdict(forecast, finals) for part in (reason, "1.04 times"))
@@ -114,9 +112,10 @@ def test_the_printed_config_can_be_pasted_into_a_shell(capsys):
 
 
 @pytest.mark.slow
-def test_a_replay_predicts_a_narrower_engine(pair, engine_arguments):
-    wide = configs.trees({"model": str(pair.drafter)}, 31)
-    narrow = configs.trees({"model": str(pair.drafter)}, 5, budget_policy="fixed")
+@pytest.mark.parametrize("has_drafter", [True, False])
+def test_a_recording_gives_what_an_engine_of_its_width_accepts(pair, engine_arguments, has_drafter):
+    base = {"model": str(pair.drafter)} if has_drafter else {}
+    wide, narrow = configs.trees(base, 31), configs.trees(base, 11, budget_policy="fixed")
     # Small steps cut the prefills into chunks.
     arguments = engine_arguments | {"max_num_batched_tokens": 96, "max_num_seqs": 3}
     with (
@@ -125,10 +124,10 @@ def test_a_replay_predicts_a_narrower_engine(pair, engine_arguments):
     ):
         for temperature in (0, 1):
             workload = Workload(PROMPTS[:4], 1, temperature, max_tokens=40)
-            answers = recorder.call(tune_driver.record, replace(workload, concurrency=3))
+            paths = recorder.call(tune_driver.record, replace(workload, concurrency=3), 11)
             measured = real.call(driver.run, workload).acceptance
-            assert replay.acceptance(answers, 5) == pytest.approx(measured, rel=0.01)
-            assert 1.2 < measured < replay.acceptance(answers, 31) / 1.03
+            assert acceptance(paths, 11) == pytest.approx(measured, rel=0.01)
+            assert 1 < acceptance(paths, 1) < measured / 1.03
 
 
 @pytest.mark.slow
@@ -154,3 +153,13 @@ def test_the_command_reports_every_budget_and_each_finalist(command, flags_for, 
     assert pays != ("will not pay" in report["verdict"])
     # The commands pass start-up's advice on.
     assert "leave it out" not in outcome.err
+
+
+@pytest.mark.slow
+@pytest.mark.extended
+def test_the_command_tunes_trees_that_have_no_drafter(command, no_drafter):
+    flags = "--max-budget 11 --num-prompts 2 --max-tokens 32 --finalists 1 --repeats 1"
+    outcome = command("tune", *flags.split(), *no_drafter)
+    assert outcome.code == 0, outcome.err
+    assert all(part in outcome.out for part in ("no drafter", "plain vLLM", "adaptive budget 11"))
+    assert "draft depth" not in outcome.out and "leave it out" not in outcome.err

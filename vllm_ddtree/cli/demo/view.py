@@ -20,7 +20,11 @@ _ORIGINS = {
         "the drafter's first choices: the chain that it gives in stock vLLM",
     ),
     "side": ("bold magenta", "side branch", "its other guesses, which only a tree holds"),
-    "lookup": ("bold cyan", "lookup", "a continuation found earlier in the text"),
+    "lookup": (
+        "bold cyan",
+        "lookup",
+        "a guess from the text, or from an earlier step's rejected nodes",
+    ),
     BONUS: ("default", "bonus", "the target's own next token, one a step"),
 }
 _BAR_WIDTH = 20
@@ -46,6 +50,8 @@ def show_answer(
     console.print("\n")
     counts = Counter(origin for step in seen for _, origin in step.pieces)
     for origin, (style, name, meaning) in _ORIGINS.items():
+        if family is None and not counts[origin]:
+            continue
         parts = (f"  ■ {name:<12}", style), f"{counts[origin]:>4} tokens  ", (meaning, "dim")
         console.print(Text.assemble(*parts))
     return seen

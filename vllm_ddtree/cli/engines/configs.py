@@ -74,6 +74,11 @@ def trees(base: Config, budget: int | None = None, **options: Any) -> Config:
     """An option that is given as None is left out."""
     config = {"method": METHOD} | _without(base, OPTIONS)
     options = options_of(base) | options
+    if options.get("drafter") == "none" and options.get("context_lookup") is False:
+        raise CommandError(
+            "with no drafter and no lookup, nothing could be drafted; name a drafter, or keep the "
+            "lookup that --no-lookup and the variants no-lookup and fixed-N turn off"
+        )
     if budget is not None:
         try:
             check_budget(budget)

@@ -10,7 +10,9 @@ from vllm_ddtree.cli.engines.workload import Reply, Request, Run, Workload
 from vllm_ddtree.cli.errors import CommandError, one_line
 
 # Saved results group the step timer's parts under these keys.
-_STORED_AS = dict.fromkeys(("rank", "recycle", "grow", "layout"), "build") | {"commit": "compaction"}
+_STORED_AS = dict.fromkeys(("rank", "recycle", "grow", "layout"), "build") | {
+    "commit": "compaction"
+}
 
 
 def describe(llm: Any) -> dict[str, str]:

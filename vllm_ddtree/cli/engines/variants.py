@@ -41,7 +41,8 @@ def check_names(names: Sequence[str], base: Config) -> None:
         if "=" in name:
             _custom(name, base)
         else:
-            configs.trees(base, _parse(name)[1])
+            kind, size = _parse(name)
+            configs.trees(base, size, **_TREES.get(kind, {}))
 
 
 def choose(names: Sequence[str], base: Config, identify: Callable[[], Drafter]) -> list[Variant]:

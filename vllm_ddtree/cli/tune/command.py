@@ -15,9 +15,9 @@ from vllm_ddtree.cli.engines.driver import run as run_workload
 from vllm_ddtree.cli.engines.local import Engine
 from vllm_ddtree.cli.engines.machine import choose_platform
 from vllm_ddtree.cli.engines.workload import WAVES, Workload
-from vllm_ddtree.cli.tune import driver, replay, view
+from vllm_ddtree.cli.tune import driver, view
 from vllm_ddtree.cli.tune.finals import Finals, Score
-from vllm_ddtree.cli.tune.replay import Forecast
+from vllm_ddtree.cli.tune.forecast import Forecast, acceptance
 
 FORMAT_VERSION = 1
 # Trees do not depend on the load, so they are recorded in batches.
@@ -63,12 +63,12 @@ def survey(arguments: dict[str, Any], workload: Workload) -> tuple[Forecast, dic
         with Engine("ddtree", arguments, _BUDGET_ADVICE) as engine:
             setting = engine.call(describe)
             widths = engine.call(driver.timed_widths, workload.concurrency)
-            stages.begin(f"Recording a tree at each token of {count} answers")
-            answers = engine.call(driver.record, replace(workload, concurrency=batch))
+            stages.begin(f"Answering {count} prompts with trees of {widths[-1]}")
+            paths = engine.call(driver.record, replace(workload, concurrency=batch), widths[-1])
             stages.begin(f"Timing steps at {len(widths)} widths")
             step_ms = engine.call(driver.time_steps, workload, widths)
-    acceptance = [replay.acceptance(answers, budget) for budget in range(widths[-1] + 1)]
-    return Forecast(acceptance, step_ms, workload.concurrency), setting
+    by_budget = [acceptance(paths, budget) for budget in range(widths[-1] + 1)]
+    return Forecast(by_budget, step_ms, workload.concurrency), setting
 
 
 def measure(
@@ -124,12 +124,12 @@ def _as_json(forecast: Forecast, finals: Finals) -> dict[str, Any]:
     budgets = [
         {
             "budget": budget,
-            "acceptance": acceptance,
+            "acceptance": tokens,
             "step_ms": forecast.cost(budget),
             "is_timed": budget in forecast.step_ms,
             "tokens_per_second": forecast.speed(budget),
         }
-        for budget, acceptance in enumerate(forecast.acceptance)
+        for budget, tokens in enumerate(forecast.acceptance)
     ]
     return {
         "family": finals.drafter.family,

@@ -1,5 +1,6 @@
 """The work of `tune` inside its engine."""
 
+from collections import defaultdict
 from dataclasses import replace
 from statistics import median
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from vllm_ddtree.cli.engines.driver import Session, run
 from vllm_ddtree.cli.engines.workload import Workload, evenly_spaced
 from vllm_ddtree.cli.errors import CommandError
-from vllm_ddtree.cli.tune.replay import Paths, accepted_path
+from vllm_ddtree.cli.tune.forecast import Path, within_answer
 
 _MIN_SAMPLES = 18
 _MAX_PASSES = 64
@@ -18,19 +19,15 @@ _FULL_ENOUGH = 0.85
 
 def timed_widths(llm: Any, concurrency: int) -> list[int]:
     """The rungs of the ladder that fit a step. No other width has a CUDA graph."""
-    from vllm_ddtree.spec_decode.startup import graphs, support
     from vllm_ddtree.tree.budget import ladder
 
-    config = llm.llm_engine.vllm_config
-    spec = config.speculative_config
+    spec = llm.llm_engine.vllm_config.speculative_config
     if spec.speculator_config.options.budget_policy != "adaptive":
         raise CommandError(
             "this engine cannot change its width, as the notice above says; compare budgets with "
             "`vllm-ddtree bench --variants plain ddtree-7 ddtree-15` instead"
         )
-    rows = graphs.max_step_tokens(config)
-    if support.has_records(config):
-        rows = min(rows, graphs.max_recorded_rows(config))
+    rows = _max_rows(llm)
     most = rows // concurrency - 1
     if most < 1:
         raise CommandError(
@@ -39,21 +36,34 @@ def timed_widths(llm: Any, concurrency: int) -> list[int]:
     return [width for width in ladder(spec.num_speculative_tokens) if width <= most]
 
 
-def record(llm: Any, workload: Workload) -> list[Paths]:
-    from vllm_ddtree.spec_decode.observe.survey import recording_trees
+def _max_rows(llm: Any) -> int:
+    from vllm_ddtree.spec_decode.startup import graphs, support
 
-    session = Session(llm, workload)
-    with recording_trees(llm) as trees:
+    config = llm.llm_engine.vllm_config
+    rows = graphs.max_step_tokens(config)
+    return min(rows, graphs.max_recorded_rows(config)) if support.has_records(config) else rows
+
+
+def record(llm: Any, workload: Workload, width: int) -> list[Path]:
+    """What each decode step accepts of trees of this width."""
+    from vllm_ddtree.spec_decode.observe.survey import cycling_widths
+
+    batch = min(workload.concurrency, _max_rows(llm) // (width + 1))
+    session = Session(llm, replace(workload, concurrency=batch))
+    llm.collective_rpc("ddtree_trace", args=(True,))
+    with cycling_widths(llm, [width]):
         replies = session.finish().replies
-    answers: list[Paths] = []
-    for name, length, reply in zip(
-        session.request_ids, session.prompt_lengths, replies, strict=True
-    ):
-        counts = range(1, len(reply.tokens))
-        answers.append([accepted_path(*trees[name, length + n], reply.tokens[n:]) for n in counts])
-    if not any(answers):
+    steps = defaultdict(list)
+    for step in max(llm.collective_rpc("ddtree_trace", args=(False,)), key=len):
+        steps[step["request_id"]].append(step["path"])
+    paths = [
+        path
+        for name, reply in zip(session.request_ids, replies, strict=True)
+        for path in within_answer(steps[name][1:], len(reply.tokens))
+    ]
+    if not paths:
         raise CommandError("every answer was one token long; raise --max-tokens, or change prompts")
-    return answers
+    return paths
 
 
 def time_steps(llm: Any, workload: Workload, widths: list[int]) -> dict[int, float]:

@@ -9,7 +9,7 @@ from rich.table import Table
 
 from vllm_ddtree.cli import display, plots
 from vllm_ddtree.cli.tune.finals import Finals
-from vllm_ddtree.cli.tune.replay import Forecast
+from vllm_ddtree.cli.tune.forecast import Forecast
 
 # Below this many tokens a step at the widest budget, the guesses are at fault, not the cost.
 _POOR_ACCEPTANCE = 1.3
