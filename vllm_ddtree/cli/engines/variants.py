@@ -76,7 +76,7 @@ def expand(typed: str, base: Config, identify: Callable[[], Drafter]) -> list[Va
             "or check --drafter"
         )
     if drafter.method is None:
-        # The host platform has no kernels for suffix decoding.
+        # On the host platform, suffix decoding runs in Triton's interpreter, and so is no rival.
         methods = ["ngram"] if on_host() else list(CONTEXT_METHODS)
         return [variant for method in methods for variant in _chains(method, size, base)]
     if not drafter.chains:
