@@ -108,7 +108,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--max-tokens", type=int, default=128)
     fitting.set_defaults(run=write_weights)
     fitting.add_argument("files", type=Path, nargs="+")
-    fitting.add_argument("--epochs", type=int, default=12)
+    fitting.add_argument("--epochs", type=int, default=40)
     fitting.add_argument("--output", type=Path, default=layout.WEIGHTS_FILE)
     args = parser.parse_args(argv)
     try:

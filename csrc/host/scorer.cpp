@@ -67,6 +67,13 @@ uint32_t scramble(int32_t token, int back) {
   return (bits ^ bits >> 15) * 0x85EBCA6Bu;
 }
 
+// log(1 + count), for a count of sources or tokens.
+const auto kLogs = [] {
+  std::array<float, kSources + 1> logs;
+  for (size_t count = 0; count < logs.size(); ++count) logs[count] = std::log(1.f + count);
+  return logs;
+}();
+
 struct Node {
   std::array<int32_t, kWindow> window;  // its token, and those before it; -1 before the text
   int depth = 0, list = -1, distance = 0;
@@ -190,6 +197,7 @@ class Request {
       // The first lane follows the source that was most alike so far, through any mismatch.
       const int next = lane ? source(order, key, lane % kWays) : here - node.distance;
       if (next < 1 || next > root || std::count(sources, sources + num_sources, next)) continue;
+      if (lane && text_[next - 1] != node.window[0]) continue;  // another key's
       int run = 0, likeness = 0;
       for (int i = 0; i < kWindow; ++i) {
         const bool matches = node.window[i] >= 0 && token_at(next - 1 - i) == node.window[i];
@@ -236,10 +244,10 @@ class Request {
                   has_list * (trust_[kHits] + 0.5f) / (trust_[kTrials] + 1),
                   1.f / (node.depth + 1),
                   heat(),
-                  std::log(1.f + best_run),
+                  kLogs[best_run],
                   best_likeness / 136.f,
-                  std::log(1.f + num_sources),
-                  std::log(1.f + num_recycled),
+                  kLogs[num_sources],
+                  kLogs[num_recycled],
                   float(best_close) / kLevels,
                   std::log(1.f + std::min(root, 1023)) - 5};
   }
@@ -257,15 +265,15 @@ class Request {
             float(one.is_drafted),
             float(one.is_first),
             float(one.token < 0),
-            std::log(1.f + one.votes[0]),
-            std::log(1.f + one.votes[1]),
-            std::log(1.f + one.votes[2]),
-            std::log(1.f + one.run),
+            kLogs[one.votes[0]],
+            kLogs[one.votes[1]],
+            kLogs[one.votes[2]],
+            kLogs[one.run],
             one.likeness / 136.f,
             one.weight / (children.total_weight + 16.f),
             one.latest ? nearness(one.latest) : 0,
             float(one.is_cursor),
-            std::log(1.f + one.recycled),
+            kLogs[one.recycled],
             one.level_sum / (children.total_level + 8.f),
             float(one.level) / kLevels,
             float(one.close_level) / kLevels,
@@ -284,24 +292,27 @@ class Request {
     float top = -INFINITY, total = 0;
     for (Candidate& one : children.all) {
       accumulate(describe(node, children, one), weights, hidden = common);
-      one.score = std::max(one.log_chance, kLeast);
-      for (int unit = 0; unit < kHidden; ++unit) one.score += std::max(hidden[unit], 0.f) * out[unit];
-      top = std::max(top, one.score);
+      float logit = std::max(one.log_chance, kLeast);
+#pragma omp simd reduction(+ : logit)
+      for (int unit = 0; unit < kHidden; ++unit) logit += std::max(hidden[unit], 0.f) * out[unit];
+      top = std::max(top, one.score = logit);
     }
     for (const Candidate& one : children.all) total += std::exp(one.score - top);
     children.all.pop_back();
-    for (Candidate& one : children.all) one.score = one.score - top - std::log(total);
+    const float log_total = std::log(total);
+    for (Candidate& one : children.all) one.score = one.score - top - log_total;
   }
 
  private:
   template <size_t N>
   static void accumulate(const std::array<float, N>& features, const float* weights,
                          std::array<float, kHidden>& hidden) {
-    for (size_t i = 0; i < N; ++i) {
-      for (int unit = 0; unit < kHidden; ++unit) {
-        hidden[unit] += features[i] * weights[i * kHidden + unit];
-      }
+    Floats sums[kHidden / kLanes];
+    std::memcpy(sums, hidden.data(), sizeof sums);
+    for (const float feature : features) {
+      for (Floats& sum : sums) sum += feature * read<Floats>(weights), weights += kLanes;
     }
+    std::memcpy(hidden.data(), sums, sizeof sums);
   }
 
   float heat() const { return std::min(all_.temperatures.data[slot], 1.2f); }

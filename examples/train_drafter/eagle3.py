@@ -82,7 +82,7 @@ class _Layer(nn.Module):
 class Eagle3Drafter(Student):
     """Parameters are named as in a checkpoint. Its head is the target's rows for `vocabulary`."""
 
-    roots_per_answer = 128  # a step of the unrolling has only one row a root
+    roots_per_answer = 64  # a step of the unrolling has only one row a root
 
     def __init__(
         self, config: Config, embedding: torch.Tensor, head: torch.Tensor, vocabulary: torch.Tensor

@@ -178,7 +178,9 @@ class _Scorer:
         candidates = [*found.values(), _Candidate(_OTHER, log_rest, -1)]
         shared = self._of_parent(node, drafted, sources, recycled)
         rows = [self._of_candidate(node, one, sources, recycled) + shared for one in candidates]
-        scores = logits_of(torch.tensor(rows), self._weights).log_softmax(0)
+        # Row by row, since a product may round equal rows differently and so break their tie.
+        logits = torch.cat([logits_of(row, self._weights) for row in torch.tensor(rows).split(1)])
+        scores = logits - logits.logsumexp(0)
         for one, score in zip(candidates, scores.tolist(), strict=True):
             one.score = score
         here = self._tables.root + node.depth + 1
