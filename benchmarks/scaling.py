@@ -2,8 +2,8 @@
 
     python -m benchmarks.scaling [--context 256] [--batch 2] [--target T --drafter D]
 
-The tree's part is ranking the drafter's logits, recycling, scoring and growing, layout, the walk and
-the commit. Attention is the target's layers on the same steps. Exits with 1 if the tree's part
+The tree's part is ranking the drafter's logits, recycling, scoring and growing, layout, the walk
+and the commit. Attention is the target's layers on the same steps. Exits with 1 if the tree's part
 grows faster. Runs on one rank, eagerly, on the miniature pair unless another is named.
 """
 

@@ -14,11 +14,12 @@
 namespace {
 
 // As in vllm_ddtree/tree/scorer/layout.py.
-constexpr int kWindow = 16, kOrders = 4, kWays = 8, kSources = kOrders * kWays;
-constexpr int kSparsest = 4, kRecycledWays = 16, kRecycledSize = 8192, kDrafted = 15;
-constexpr int kOwn = 20, kShared = 14, kHidden = 32;
+constexpr int kWindow = 16, kOrders = 4, kWays = 6, kSources = kOrders * kWays;
+constexpr int kSparsest = 4, kDrafted = 15;
+constexpr int kRecycledWays = 16, kSiblingWays = 8, kRecycledSize = 8192;
+constexpr int kOwn = 22, kShared = 14, kHidden = 32;
 constexpr int kLevels = 15, kField = (1 << 20) - 1;
-constexpr float kLeast = -8, kKeep = 0.9f;
+constexpr float kLeast = -8, kFaintest = 0.01f, kKeep = 0.9f;
 enum Cursor { kIndexed, kDistance, kLastRoot, kLastChoice, kCursors };
 enum Trust { kHits, kExpected, kTrials, kLastChance, kTrusts };
 // As in vllm_ddtree/tree/structs.py.
@@ -87,6 +88,7 @@ struct Candidate {
   float log_chance = 0;
   int votes[3] = {}, run = 0, likeness = 0, weight = 0, latest = 0;
   int recycled = 0, level_sum = 0, level = 0, close_level = 0, freshest = 0;
+  int sibling_level = 0, freshest_sibling = 0;
   float score = 0;
 };
 
@@ -143,14 +145,15 @@ class Request {
   }
 
   void recycle(int32_t before, int32_t token, int64_t next, float chance) {
-    const int64_t level = chance * kLevels + 0.5f;
-    if (!(chance * kLevels >= 0.5f) || next < 0 || next > kField) return;
-    const uint32_t key = scramble(token, 0), close = scramble(before, 1) >> 25;
-    const uint32_t way = (scramble(before, 1) + scramble(next, 2)) >> 28;
-    const int64_t entry = int64_t{std::min(root, kField)} << 43 | level << 39 |
-                          int64_t{key >> 7 & 0xFFF} << 27 | int64_t{close} << 20 | next;
-    int64_t& held = recycled(key, way);
-    held = std::max(held, entry);
+    if (!(chance >= kFaintest) || next < 0 || next > kField) return;
+    const int64_t level = std::sqrt(chance) * kLevels + 0.5f, close = scramble(before, 1) >> 25;
+    const int64_t entry = int64_t{std::min(root, kField)} << 43 | level << 39 | close << 20 | next;
+    const auto keep = [&](uint32_t key, int way) {
+      int64_t& held = recycled(key, way);
+      held = std::max(held, entry | int64_t{key >> 7 & 0xFFF} << 27);
+    };
+    keep(scramble(token, 0), (scramble(before, 1) + scramble(next, 2)) >> 28);
+    keep(scramble(before, 1), scramble(next, 2) >> 29);
   }
 
   Node root_node() const {
@@ -222,8 +225,8 @@ class Request {
     key = scramble(node.window[0], 0);
     int num_recycled = 0, best_close = 0;
     for (int way = 0; way < kRecycledWays; ++way) {
-      const int64_t entry = recycled(key, way);
-      if (!entry || (entry >> 27 & 0xFFF) != (key >> 7 & 0xFFF)) continue;
+      const int64_t entry = own_entry(key, way);
+      if (!entry) continue;
       const int level = entry >> 39 & 15;
       const int close = (entry >> 20 & 127) == scramble(node.window[1], 1) >> 25 ? level : 0;
       Candidate& voted = out.find(entry & kField, other_link);
@@ -232,6 +235,14 @@ class Request {
       voted.close_level = std::max(voted.close_level, close);
       voted.freshest = std::max<int>(voted.freshest, entry >> 43);
       out.total_level += level, ++num_recycled, best_close = std::max(best_close, close);
+    }
+    for (int way = 0; way < kSiblingWays; ++way) {
+      const int64_t entry = own_entry(scramble(node.window[1], 1), way);
+      if (!entry) continue;
+      Candidate& voted = out.find(entry & kField, other_link);
+      voted.is_copied = true;
+      voted.sibling_level = std::max<int>(voted.sibling_level, entry >> 39 & 15);
+      voted.freshest_sibling = std::max<int>(voted.freshest_sibling, entry >> 43);
     }
     out.all.emplace_back().log_chance = log_rest;
 
@@ -259,7 +270,9 @@ class Request {
     if (heat() > 0 && one.token >= 0) {
       noise = Gumbel(all_.seeds.data[slot], root + node.depth, all_.use_fp64).score(0, one.token);
     }
-    const auto nearness = [&](int position) { return 1 / (1 + (root - position) / 32.f); };
+    const auto nearness = [&](int position, float scale) {
+      return position ? 1 / (1 + (root - position) / scale) : 0;
+    };
     return {log_chance / 4,
             one.is_drafted ? std::exp(one.log_chance) : 0,
             float(one.is_drafted),
@@ -271,13 +284,15 @@ class Request {
             kLogs[one.run],
             one.likeness / 136.f,
             one.weight / (children.total_weight + 16.f),
-            one.latest ? nearness(one.latest) : 0,
+            nearness(one.latest, 32),
             float(one.is_cursor),
             kLogs[one.recycled],
             one.level_sum / (children.total_level + 8.f),
             float(one.level) / kLevels,
             float(one.close_level) / kLevels,
-            one.recycled ? nearness(one.freshest) : 0,
+            nearness(one.freshest, 32),
+            float(one.sibling_level) / kLevels,
+            nearness(one.freshest_sibling, 4),
             heat() * noise,
             float(one.is_copied)};
   }
@@ -324,6 +339,11 @@ class Request {
 
   int64_t& recycled(uint32_t key, int way) const {
     return all_.recycled.data[slot * kRecycledSize + ((key >> 19) + way) % kRecycledSize];
+  }
+
+  int64_t own_entry(uint32_t key, int way) const {  // or 0
+    const int64_t entry = recycled(key, way);
+    return (entry >> 27 & 0xFFF) == (key >> 7 & 0xFFF) ? entry : 0;
   }
 
   const Requests& all_;

@@ -160,7 +160,9 @@ def test_a_recycled_prediction_is_a_candidate_for_its_request_alone():
     picks = torch.tensor([[1], [2], [7], [9]])  # after the root, 5, 6 and 6 7
     slots.recycle(Candidates(torch.zeros(4, 1), picks, torch.zeros(4)), [4])
     slots.extend([6], 0).extend([6], 1)
-    assert slots.grow() == [(7, 0, Origin.LOOKUP), (9, 1, Origin.LOOKUP)]
+    nodes = slots.grow()
+    assert depth_along(nodes, [7, 9]) == 2 and nodes[0] == (7, 0, Origin.LOOKUP)
+    assert (2, 0, Origin.LOOKUP) in nodes, "what followed its sibling may follow it"
     assert slots.grow(slots=(1,)) == []
     slots.memory.clear(0)
     assert slots.grow() == []

@@ -1,8 +1,17 @@
 """A narrow step ranks fewer depths, and must still verify the first nodes of the whole tree."""
 
+from unittest import mock
+
 import pytest
 
-from tests.engines import Engine, assert_same, assert_side_branches_accepted, ddtree, generate
+from tests.engines import (
+    Engine,
+    assert_same,
+    assert_side_branches_accepted,
+    ddtree,
+    generate,
+    runner_of,
+)
 from vllm_ddtree._harness.miniatures import qwen
 
 WIDTHS = [1, 2, 3, 5]
@@ -11,9 +20,20 @@ PARAMS = [{"temperature": t, "seed": 1, "max_tokens": 96, "ignore_eos": True} fo
 
 
 def whole_and_narrow(llm):
-    from vllm_ddtree.spec_decode.observe.survey import cycling_widths, recording_trees
+    """Drafts a whole tree at each step and verifies none, so that every position gets one."""
+    from vllm_ddtree.spec_decode.observe.survey import cycling_widths
 
-    with recording_trees(llm) as trees:
+    proposer, trees = runner_of(llm).speculator, {}
+    propose = proposer.propose
+
+    def record(batch, *args, **kwargs):
+        packed = propose(batch, *args, **kwargs | {"num_speculative_tokens": None})
+        for name, slot in zip(batch.req_ids, batch.idx_mapping.tolist(), strict=True):
+            nodes = proposer.tree.tokens[slot].tolist(), proposer.tree.parents[slot].tolist()
+            trees[name, int(proposer.req_states.total_len.gpu[slot])] = nodes
+        return packed
+
+    with mock.patch.object(proposer, "propose", record), cycling_widths(llm, [0]):
         plain = generate(llm, PROMPTS, PARAMS)
     with cycling_widths(llm, WIDTHS):
         narrow = generate(llm, PROMPTS, PARAMS)

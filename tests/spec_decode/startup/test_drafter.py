@@ -57,6 +57,7 @@ def observe(scratch):
     note("deeper", pairs["eagle3"], {"draft_depth": 6})
     note("shorter block", plain, {"draft_depth": 4})
     note("longer block", plain, {"draft_depth": 8})
+    note("part of a block", pairs["dspine"], {"draft_depth": 2})
     note("uneven modules", pairs["mtp-multi"], {"draft_depth": 4})
     note("published length", pairs["eagle3"], num_speculative_tokens=2)
     note("chosen budget", pairs["eagle3"], {"budget_policy": "fixed"}, num_speculative_tokens=2)
@@ -91,6 +92,7 @@ def test_the_checkpoint_gives_the_family_and_its_depth(seen, name):
 def test_draft_depth_overrules_it_within_what_the_drafter_can_do(seen):
     assert (seen["deeper"][2], seen["shorter block"][2]) == (6, 4)
     assert "draft_depth is 8, but the block" in seen["longer block"]
+    assert "draft_depth is 2, but the block" in seen["part of a block"]
     assert "draft_depth is 4, which vLLM refuses" in seen["uneven modules"]
 
 

@@ -33,6 +33,7 @@ _FAMILIES = {
     "Gemma4MTPSpeculatorConfig": Family("MTP", "comb.Gemma4Proposer", 3),
     "StandaloneARSpeculatorConfig": Family("draft model", "comb.DraftModelProposer", 4),
 }
+_WHOLE_BLOCK_ONLY = ("DSpine", "XPress")  # their heads have weights for each depth
 _ONE_PASS_ONLY = "ParseAuxMTPModel"  # vLLM refuses it a second
 
 
@@ -89,9 +90,10 @@ def _block_depth(chain: "SpeculativeConfig", stored: dict[str, Any], asked: int 
             "and give speculator_options.draft_depth"
         )
     depth = size if chain.speculator_config.sample_from_anchor else size - 1
-    if asked is not None and asked > depth:
+    least = depth if family_of(chain).name in _WHOLE_BLOCK_ONLY else 1
+    if asked is not None and not least <= asked <= depth:
         raise ValueError(
             f"speculator_options.draft_depth is {asked}, but the block of the drafter "
-            f"{drafter.model} is {depth} deep; lower it or leave it out"
+            f"{drafter.model} is {depth} deep; leave it out"
         )
     return asked or depth

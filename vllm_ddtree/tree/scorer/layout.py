@@ -12,19 +12,22 @@ from vllm_ddtree.ops.jit import power_of_two
 
 WINDOW = 16  # tokens that are compared before a source
 ORDERS = 4  # the index has a table for the last 1, 2, 4 and 8 tokens
-WAYS = 8  # places that each remembers of the same tokens
+WAYS = 6  # places that each remembers of the same tokens
 SPARSEST = 4  # the last table takes every fourth place, so that it reaches far back
 MAX_INDEX_SIZE = 2**15
-RECYCLED_WAYS = 16
+# A prediction is kept under its node's token, and under the parent's for that node's siblings.
+RECYCLED_WAYS, SIBLING_WAYS = 16, 8
 RECYCLED_SIZE = 8192
 NUM_PREDICTIONS = 4  # of the target's best tokens at a node
-LEVELS = 15  # of a recycled probability
+FAINTEST = 0.01  # probability of a prediction that is kept
+LEVELS = 15  # of its square root
 FIELD = 2**20 - 1  # the largest position or token in a recycled entry
 DRAFTED = 15  # of the drafter's guesses at a node
-MOST_CANDIDATES = DRAFTED + 1 + ORDERS * WAYS + RECYCLED_WAYS  # with the class of all others
+# With the class of all other tokens.
+MOST_CANDIDATES = DRAFTED + 1 + ORDERS * WAYS + RECYCLED_WAYS + SIBLING_WAYS
 LEAST = -8.0  # log probability of the drafter's that counts
 KEEP = 0.9  # of the drafter's record, each step
-NUM_OWN, NUM_SHARED, HIDDEN = 20, 14, 32  # features of a candidate and of its parent; units
+NUM_OWN, NUM_SHARED, HIDDEN = 22, 14, 32  # features of a candidate and of its parent; units
 
 WEIGHTS_FILE = Path(__file__).with_name("weights.json")
 WEIGHTS_VERSION = 1
@@ -67,7 +70,7 @@ class Memory:
 
     index: torch.Tensor  # [S, ORDERS, size] int32, the position after some tokens; 0 if none
     # [S, RECYCLED_SIZE] int64. From the top: the root's position in 20 bits, the probability in 4,
-    # hashes of the node's token in 12 and of its parent's in 7, and the predicted token in 20.
+    # hashes of the key in 12 and of the parent's token in 7, and the predicted token in 20.
     recycled: torch.Tensor
     cursors: torch.Tensor  # [S, len(Cursor)] int32
     trust: torch.Tensor  # [S, len(Trust)] float32

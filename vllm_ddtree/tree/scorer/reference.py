@@ -46,7 +46,12 @@ class _Candidate:
     rank: int | None = None  # in the drafter's list
     sources: list[_Source] = field(default_factory=list)
     recycled: list[Recycled] = field(default_factory=list)
+    of_siblings: list[Recycled] = field(default_factory=list)
     score: float = 0.0
+
+    @property
+    def is_copied(self) -> bool:
+        return bool(self.sources or self.recycled or self.of_siblings)
 
 
 def logits_of(features: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
@@ -98,8 +103,9 @@ def recycle(
         for row, before, token in zip(rows if len(rows) > 1 else (), befores, tokens, strict=False):
             pairs = zip(predictions.tokens[row].tolist(), chances[row].tolist(), strict=True)
             for predicted, chance in pairs:
-                if chance * LEVELS >= 0.5 and 0 <= predicted <= FIELD:
-                    tables.add_recycled(before, token, predicted, int(chance * LEVELS + 0.5))
+                if chance >= layout.FAINTEST and 0 <= predicted <= FIELD:
+                    level = int(math.sqrt(chance) * LEVELS + 0.5)
+                    tables.add_recycled(before, token, predicted, level)
 
 
 def grow(
@@ -148,7 +154,7 @@ def grow(
 def _origin(edge: _Candidate) -> Origin:
     """The context gets the credit for a guess of the drafter's only if it made that likelier."""
     is_lifted = edge.rank is None or edge.score > edge.log_chance
-    return Origin.LOOKUP if is_lifted and (edge.sources or edge.recycled) else Origin.SIDE
+    return Origin.LOOKUP if is_lifted and edge.is_copied else Origin.SIDE
 
 
 class _Scorer:
@@ -166,15 +172,18 @@ class _Scorer:
         drafted, link = self._drafted(node)
         log_rest = math.log(max(1 - sum(math.exp(one.log_chance) for one in drafted), 1e-4))
         unlisted = min([log_rest, *(one.log_chance for one in drafted)])
-        found, text = {one.token: one for one in drafted}, self._tables.text
-        sources, recycled = self._sources(node), self._tables.recycled_after(*node.window[1::-1])
+        found, sources = {one.token: one for one in drafted}, self._sources(node)
+        recycled, of_siblings = self._tables.recycled_after(node.window[1], node.window[0])
+
+        def candidate(token: int) -> _Candidate:
+            return found.setdefault(token, _Candidate(token, unlisted, link))
+
         for source in sources:
-            token = text[source.position]
-            found.setdefault(token, _Candidate(token, unlisted, link)).sources.append(source)
+            candidate(self._tables.text[source.position]).sources.append(source)
         for entry in recycled:
-            found.setdefault(entry.token, _Candidate(entry.token, unlisted, link)).recycled.append(
-                entry
-            )
+            candidate(entry.token).recycled.append(entry)
+        for entry in of_siblings:
+            candidate(entry.token).of_siblings.append(entry)
         candidates = [*found.values(), _Candidate(_OTHER, log_rest, -1)]
         shared = self._of_parent(node, drafted, sources, recycled)
         rows = [self._of_candidate(node, one, sources, recycled) + shared for one in candidates]
@@ -251,8 +260,8 @@ class _Scorer:
             )
             noise = float(gumbel(keys[0], keys[1], keys[2], tables.texts.use_fp64))
 
-        def nearness(positions: list[int]) -> float:
-            return 1 / (1 + (tables.root - max(positions)) / 32) if positions else 0
+        def nearness(positions: list[int], scale: int = 32) -> float:
+            return 1 / (1 + (tables.root - max(positions)) / scale) if positions else 0
 
         return [
             max(one.log_chance, layout.LEAST) / 4,
@@ -274,6 +283,8 @@ class _Scorer:
             max((entry.level for entry in one.recycled), default=0) / LEVELS,
             max((entry.level * entry.is_close for entry in one.recycled), default=0) / LEVELS,
             nearness([entry.position for entry in one.recycled]),
+            max((entry.level for entry in one.of_siblings), default=0) / LEVELS,
+            nearness([entry.position for entry in one.of_siblings], 4),
             self._heat * noise,
-            bool(one.sources or one.recycled),
+            one.is_copied,
         ]

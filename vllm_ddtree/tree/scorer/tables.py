@@ -10,7 +10,7 @@ _WORD = 2**32 - 1
 
 class Recycled(NamedTuple):
     token: int
-    level: int  # its probability, in fifteenths
+    level: int  # the square root of its probability, in fifteenths
     is_close: bool  # whether the token before the last was the same too
     position: int  # of the root then
 
@@ -50,17 +50,22 @@ class Tables:
         return [((key >> 16) + way) % self._index.shape[1] for way in range(WAYS)]
 
     def add_recycled(self, before: int, token: int, predicted: int, level: int) -> None:
-        key, close = _scramble(token, 0), _scramble(before, 1)
-        way = (close + _scramble(predicted, 2) & _WORD) >> 28
-        place = ((key >> 19) + way) % layout.RECYCLED_SIZE
-        entry = min(self.root, FIELD) << 43 | level << 39 | (key >> 7 & 0xFFF) << 27
-        self._recycled[place].clamp_(min=entry | close >> 25 << 20 | predicted)
+        close, own = _scramble(before, 1), _scramble(predicted, 2)
+        entry = min(self.root, FIELD) << 43 | level << 39 | close >> 25 << 20 | predicted
+        for key, way in ((_scramble(token, 0), (close + own & _WORD) >> 28), (close, own >> 29)):
+            place = ((key >> 19) + way) % layout.RECYCLED_SIZE
+            self._recycled[place].clamp_(min=entry | (key >> 7 & 0xFFF) << 27)
 
-    def recycled_after(self, before: int, token: int) -> list[Recycled]:
-        key, close = _scramble(token, 0), _scramble(before, 1) >> 25
-        places = [((key >> 19) + way) % layout.RECYCLED_SIZE for way in range(layout.RECYCLED_WAYS)]
-        return [
-            Recycled(entry & FIELD, entry >> 39 & 15, entry >> 20 & 127 == close, entry >> 43)
-            for entry in self._recycled[places].tolist()
-            if entry and entry >> 27 & 0xFFF == key >> 7 & 0xFFF
-        ]
+    def recycled_after(self, before: int, token: int) -> tuple[list[Recycled], list[Recycled]]:
+        """What was predicted after `token`, and after any other child of `before`."""
+        close = _scramble(before, 1)
+
+        def under(key: int, num_ways: int) -> list[Recycled]:
+            places = [((key >> 19) + way) % layout.RECYCLED_SIZE for way in range(num_ways)]
+            return [
+                Recycled(held & FIELD, held >> 39 & 15, held >> 20 & 127 == close >> 25, held >> 43)
+                for held in self._recycled[places].tolist()
+                if held and held >> 27 & 0xFFF == key >> 7 & 0xFFF
+            ]
+
+        return under(_scramble(token, 0), layout.RECYCLED_WAYS), under(close, layout.SIBLING_WAYS)

@@ -17,6 +17,7 @@ _LEAST = tl.constexpr(layout.LEAST)
 _ALIKE = tl.constexpr(layout.WINDOW * (layout.WINDOW + 1) / 2)
 _OTHER, _FIRST_SOURCE = tl.constexpr(layout.DRAFTED), tl.constexpr(layout.DRAFTED + 1)
 _FIRST_RECYCLED = tl.constexpr(layout.DRAFTED + 1 + layout.ORDERS * layout.WAYS)
+_FIRST_SIBLING = tl.constexpr(layout.MOST_CANDIDATES - layout.SIBLING_WAYS)
 LANES = tl.constexpr(layout.MOST_CANDIDATES)
 
 
@@ -82,8 +83,10 @@ def _recycled(recycled: tl.tensor, window: tl.tensor) -> tl.tuple:
     """Each entry's token, position, level, and that again if it is close."""
     lane, back = tl.arange(0, LANES), tl.arange(0, WINDOW)
     keys = scramble(window, back)
-    key, close = tl.sum(tl.where(back == 0, keys, 0)), tl.sum(tl.where(back == 1, keys, 0))
-    place = ((key >> 19).to(tl.int32) + lane - _FIRST_RECYCLED) & (RECYCLED_SIZE - 1)
+    own, close = tl.sum(tl.where(back == 0, keys, 0)), tl.sum(tl.where(back == 1, keys, 0))
+    key = tl.where(lane < _FIRST_SIBLING, own, close)
+    way = lane - tl.where(lane < _FIRST_SIBLING, _FIRST_RECYCLED, _FIRST_SIBLING)
+    place = ((key >> 19).to(tl.int32) + way) & (RECYCLED_SIZE - 1)
     entry = tl.load(recycled + place, lane >= _FIRST_RECYCLED, other=0)
     entry = tl.where(((entry >> 27) & 0xFFF) == ((key >> 7) & 0xFFF).to(tl.int64), entry, 0)
     level = ((entry >> 39) & 15).to(tl.int32)
@@ -108,8 +111,8 @@ def _most(is_same: tl.tensor, values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _nearness(root: tl.tensor, position: tl.tensor) -> tl.tensor:
-    return tl.where(position > 0, 1 / (1 + (root - position) / 32), 0.0)
+def _nearness(root: tl.tensor, position: tl.tensor, scale: tl.constexpr) -> tl.tensor:
+    return tl.where(position > 0, 1 / (1 + (root - position) / scale), 0.0)
 
 
 @triton.jit
@@ -160,8 +163,11 @@ def score_children(
     token = tl.maximum(drafted, tl.maximum(copied, predicted))
     is_same = (token[:, None] == token[None, :]) & (token >= 0)[None, :]
     is_source, weight = copied >= 0, tl.where(copied >= 0, (run * run + 1) * (8 + likeness), 0)
-    votes, entries = _total(is_same, is_source), _total(is_same, predicted >= 0)
-    is_copied, is_first = votes + entries > 0, is_drafted & (lane == 0)
+    is_own = ((predicted >= 0) & (lane < _FIRST_SIBLING)).to(tl.int32)
+    votes, entries = _total(is_same, is_source), _total(is_same, is_own)
+    sibling_level = _most(is_same, level * (1 - is_own))
+    level, close_level = level * is_own, close_level * is_own
+    is_copied, is_first = votes + entries + sibling_level > 0, is_drafted & (lane == 0)
     noise = tl.zeros([LANES], tl.float32)
     if heat > 0:
         noise = tl.where(token >= 0, heat * gumbel(seed, here - 1, token, USE_FP64), 0.0)
@@ -177,13 +183,15 @@ def score_children(
         tl.log(1 + _most(is_same, run)),
         _most(is_same, likeness) / _ALIKE,
         _total(is_same, weight) / (tl.sum(weight) + 16.0),
-        _nearness(root, _most(is_same, position)),
+        _nearness(root, _most(is_same, position), 32),
         _most(is_same, is_source & (lane == _FIRST_SOURCE)),
         tl.log(1 + entries),
         _total(is_same, level) / (tl.sum(level) + 8.0),
         _most(is_same, level) / LEVELS,
         _most(is_same, close_level) / LEVELS,
-        _nearness(root, _most(is_same, when)),
+        _nearness(root, _most(is_same, when * is_own), 32),
+        sibling_level / LEVELS,
+        _nearness(root, _most(is_same, when * (1 - is_own)), 4),
         noise,
         is_copied,
     )
@@ -201,7 +209,7 @@ def score_children(
         tl.log(1.0 + tl.max(run)),
         most_alike / _ALIKE,
         tl.log(1.0 + tl.sum(is_source.to(tl.int32))),
-        tl.log(1.0 + tl.sum((predicted >= 0).to(tl.int32))),
+        tl.log(1.0 + tl.sum(is_own)),
         tl.max(close_level) / LEVELS,
         tl.log(1.0 + tl.minimum(root, 1023)) - 5,
     )

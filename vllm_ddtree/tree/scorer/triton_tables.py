@@ -16,6 +16,7 @@ CURSORS, TRUSTS = tl.constexpr(len(Cursor)), tl.constexpr(len(Trust))
 INDEXED, DISTANCE, LAST_ROOT, LAST_CHOICE = (tl.constexpr(cursor.value) for cursor in Cursor)
 HITS, EXPECTED, TRIALS, LAST_CHANCE = (tl.constexpr(trust.value) for trust in Trust)
 _SPARSEST, _KEEP = tl.constexpr(layout.SPARSEST), tl.constexpr(layout.KEEP)
+_FAINTEST = tl.constexpr(layout.FAINTEST)
 _SPAN = tl.constexpr(512)  # positions that are indexed at a time
 
 
@@ -157,14 +158,22 @@ def _recycle_kernel(
     before = tl.where(parent > 0, before, tl.load(at_root - (node == 0).to(tl.int32)))
 
     key, close, row = scramble(token, 0), scramble(before, 1), first + node
-    common = tl.minimum(root, FIELD).to(tl.int64) << 43 | ((key >> 7) & 0xFFF).to(tl.int64) << 27
-    common |= (close >> 25).to(tl.int64) << 20
+    common = tl.minimum(root, FIELD).to(tl.int64) << 43 | (close >> 25).to(tl.int64) << 20
     log_total = tl.load(log_totals + row, token >= 0, other=0.0)
+    table = recycled + slot * RECYCLED_SIZE
     for rank in tl.static_range(K):
         predicted = tl.load(tokens + row * K + rank, token >= 0, other=-1)
-        level = LEVELS * tl.exp(tl.load(scores + row * K + rank, token >= 0, other=0.0) - log_total)
-        is_kept = (level >= 0.5) & (predicted >= 0) & (predicted <= FIELD)
-        place = ((key >> 19) + ((close + scramble(predicted, 2)) >> 28)).to(tl.int32)
-        entry = common | tl.where(is_kept, level + 0.5, 0.0).to(tl.int64) << 39 | predicted
-        table = recycled + slot * RECYCLED_SIZE
-        tl.atomic_max(table + place % RECYCLED_SIZE, entry, is_kept, sem="relaxed")
+        chance = tl.exp(tl.load(scores + row * K + rank, token >= 0, other=0.0) - log_total)
+        is_kept = (chance >= _FAINTEST) & (predicted >= 0) & (predicted <= FIELD)
+        level = tl.where(is_kept, tl.sqrt(chance) * LEVELS + 0.5, 0.0).to(tl.int64)
+        entry, own = common | level << 39 | predicted, scramble(predicted, 2)
+        _keep(table, key, (close + own) >> 28, entry, is_kept)
+        _keep(table, close, own >> 29, entry, is_kept)
+
+
+@triton.jit
+def _keep(
+    table: tl.tensor, key: tl.tensor, way: tl.tensor, entry: tl.tensor, mask: tl.tensor
+) -> None:
+    place = ((key >> 19) + way).to(tl.int32) % RECYCLED_SIZE
+    tl.atomic_max(table + place, entry | ((key >> 7) & 0xFFF).to(tl.int64) << 27, mask, "relaxed")
