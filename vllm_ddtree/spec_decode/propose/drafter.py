@@ -1,6 +1,5 @@
 """What the proposers that run a drafter share. Its speculator believes that it drafts a chain."""
 
-import copy
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from vllm.v1.worker.gpu.states import RequestState
 
 from vllm_ddtree.spec_decode.propose import tables
 from vllm_ddtree.spec_decode.propose.proposer import TreeProposer
+from vllm_ddtree.spec_decode.startup.engine_config import for_drafter
 from vllm_ddtree.tree import Noise
 from vllm_ddtree.tree.calibration import noise_weights
 from vllm_ddtree.tree.scorer.layout import DRAFTED
@@ -23,11 +23,7 @@ class DrafterProposer(TreeProposer, DraftModelSpeculator):
         self, vllm_config: VllmConfig, device: torch.device, req_states: RequestState
     ) -> None:
         super().__init__(vllm_config, device, req_states)
-        chain_config = copy.copy(vllm_config)
-        chain_config.speculative_config = (
-            vllm_config.speculative_config.speculator_config.spec_config
-        )
-        self._stock.__init__(chain_config, device)
+        self._stock.__init__(for_drafter(vllm_config), device)
         # Of the drafter's guesses after one token, the most that could join a tree.
         self.fan_out = DRAFTED if self.options.context_lookup else self.budget
 

@@ -4,6 +4,7 @@ vLLM has no hook through which a speculative method sees the platform's worker o
 scheduler. The wrap is installed when `ddtree` is first configured, and passes other configs by.
 """
 
+import copy
 from functools import cache, wraps
 from typing import TYPE_CHECKING
 
@@ -18,6 +19,20 @@ if TYPE_CHECKING:
 
 _HERE = "vllm_ddtree.spec_decode"
 _STOCK_WORKERS = ("vllm.v1.worker.gpu_worker.Worker", "vllm_ddtree.host.worker.HostWorker")
+_STANDS_FOR = "ddtree_stands_for"
+
+
+def for_drafter(config: "VllmConfig") -> "VllmConfig":
+    """The engine's config, with the drafter's own method and its depth as the length.
+
+    vLLM's loaders finalise copies of it, which share the engine's graph sizes and limits. Those
+    must come out as they did for the trees.
+    """
+    install()  # a spawned worker has configured nothing
+    spec, config = config.speculative_config, copy.copy(config)
+    config.speculative_config = spec.speculator_config.spec_config
+    vars(config.speculative_config)[_STANDS_FOR] = spec
+    return config
 
 
 @cache
@@ -30,6 +45,11 @@ def install() -> None:
     @wraps(finalize)
     def finalize_for_trees(config: "VllmConfig") -> None:
         spec = config.speculative_config
+        if (of_trees := getattr(spec, _STANDS_FOR, None)) is not None:
+            config.speculative_config = of_trees
+            finalize(config)
+            config.speculative_config = spec
+            return
         if spec is None or spec.custom_method != METHOD or config.model_config is None:
             finalize(config)
             return
