@@ -71,6 +71,7 @@ def step_calls(
 
     # Peaked, as a drafter's are, so that trees are deep as well as wide.
     logits = 8 * torch.randn(num_rows, vocab_size, generator=generator)
+    logits[::_DEPTH, :2] = logits.max() + 8  # a fork at the root, so that paths must be moved
     ones = torch.ones(num_rows)
     noise = ops.Noise(randint(2**62, num_rows), randint(context, num_rows), ones, ones / 2)
     top = Call(ops.top_candidates, logits, budget, None)

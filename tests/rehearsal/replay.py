@@ -89,6 +89,7 @@ def install():
     from vllm.platforms import current_platform
     from vllm.v1.attention.backend import AttentionCGSupport
 
+    from vllm_ddtree.host import block
     from vllm_ddtree.host.attention import HostAttentionBackend
     from vllm_ddtree.ops import native
 
@@ -98,6 +99,9 @@ def install():
     HostAttentionBackend.get_builder_cls()._cudagraph_support = AttentionCGSupport.ALWAYS
     torch.cuda.CUDAGraph, torch.cuda.graph = Recording, _capture
     InterpretedFunction.run = _recorded(InterpretedFunction.run)
+    # A recorded kernel holds a workspace's addresses, long after the host has let go of it.
+    make, workspaces = block._Workspace, []
+    block._Workspace = lambda *parts: workspaces.append(make(*parts)) or workspaces[-1]
     load = native.load
     native.load = cache(lambda name: _Library(load(name)))
     native.kernel.cache_clear()

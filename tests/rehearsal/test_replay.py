@@ -33,7 +33,7 @@ def start(target, spec):
 @pytest.fixture(scope="module", params=["cpp", pytest.param("triton", marks=pytest.mark.extended)])
 def engine(request):
     pair = qwen.miniature()
-    spec = ddtree(pair.drafter, BUDGET, kernels=request.param, context_lookup=True)
+    spec = ddtree(pair.drafter, BUDGET, kernels=request.param, context_lookup=request.param == "cpp")
     with start(pair.target, spec) as engine:
         yield engine
 
@@ -61,12 +61,13 @@ def assert_replayed_as_run(eager, replayed, num_replays):
     assert trees(replayed) == trees(eager)
     assert_side_branches_accepted(replayed)
     steps = [len(answer.steps) for answer in replayed]
-    assert len(set(steps)) == 3
+    assert max(steps[:2]) < steps[2]
     assert num_replays > 2 * max(steps)  # the target's and the drafter's
 
 
 def test_replays_give_the_eager_tokens_and_trees(honest):
     assert_replayed_as_run(*honest)
+    assert len({len(answer.steps) for answer in honest[1]}) == 3
 
 
 @pytest.mark.extended

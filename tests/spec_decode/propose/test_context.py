@@ -101,12 +101,15 @@ def test_a_hybrid_needs_no_drafter_either():
 
 
 @pytest.mark.extended
-def test_a_target_that_cannot_verify_a_tree_gets_a_chain_from_its_context():
-    target = qwen.miniature().target
-    own_mask = {"hf_overrides": {"rswa_window": 4096}}
-    with Engine(target, ALONE, **own_mask) as engine, Engine(target, **own_mask) as plain:
+def test_a_target_that_cannot_verify_a_tree_gets_a_chain_from_its_context(plain):
+    def going_by_row():
+        from vllm_ddtree.spec_decode.startup import recurrent
+
+        recurrent.chain_reason = lambda config: "it goes by row"
+
+    with Engine(qwen.miniature().target, ALONE, before=going_by_row) as engine:
         answers = engine.generate(PROMPTS, PARAMS)
-        assert_same(answers, plain.generate(PROMPTS, PARAMS))
+    assert_same(answers, plain.generate(PROMPTS, PARAMS))
     assert sum(answer.num_accepted for answer in answers) > 15
     chains = {tuple(parents) for answer in answers for _, parents in trees(answer)}
     assert chains <= {tuple(range(length)) for length in range(8)}

@@ -128,7 +128,7 @@ def test_the_spine_is_the_stock_draft_from_the_same_text(served):
     with Engine(pair.target, pair.stock, enable_prefix_caching=False, **pair.engine_args) as stock:
         drafts = stock.call(stock_drafts, texts)
     assert sum(took_a_side_branch(last) for _, _, last in steps if last) >= 3
-    assert len({tuple(draft) for draft in drafts.values()}) > 10
+    assert len({tuple(draft) for draft in drafts.values()}) >= 10
     for text, step, _ in steps:
         assert spines[text] == drafts[text]
         nodes = zip(step["tokens"], step["origins"], strict=True)

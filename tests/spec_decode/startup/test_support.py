@@ -97,7 +97,8 @@ def observe(pair, experts, scratch):
     for name, (part, field, value) in LATE.items():
         with mock.patch.object(getattr(config, part), field, value):
             seen[name] = error_of(support.check_engine, config)
-    with mock.patch.dict(families._FAMILIES, {"DFlashSpeculatorConfig": None}):
+    with mock.patch.dict(families._FAMILIES):
+        del families._FAMILIES["DFlashSpeculatorConfig"]
         seen["known family"] = error_of(configure, target, dict(spec))
     seen["fast prefill"] = error_of(configure, target, dict(spec), kv_sharing_fast_prefill=True)
     seen["stock after"] = stock_settings()

@@ -61,6 +61,7 @@ def grow(
         HAS_DRAFTER=edges is not None,
         USE_FP64=texts.use_fp64,
         BLOCK=power_of_two(tree.budget, 32),
+        num_warps=8,
     )
 
 
