@@ -33,9 +33,7 @@ def start(target, spec):
 @pytest.fixture(scope="module", params=["cpp", pytest.param("triton", marks=pytest.mark.extended)])
 def engine(request):
     pair = qwen.miniature()
-    spec = ddtree(
-        pair.drafter, BUDGET, kernels=request.param, context_lookup=request.param == "cpp"
-    )
+    spec = ddtree(pair.drafter, BUDGET, kernels=request.param, context_lookup=True)
     with start(pair.target, spec) as engine:
         yield engine
 
